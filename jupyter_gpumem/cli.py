@@ -1,0 +1,87 @@
+"""The terminal command, `jupyter gpumem`. It needs no server."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from .machine.readings import Viewer
+from .overview import doctor, kill
+from .overview.monitor import Monitor
+from .overview.text import snapshot_text
+
+_WATCH_SECONDS = 2.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jupyter gpumem",
+        description="Show who holds GPU memory, by notebook and job.",
+        epilog="Exit status: 0 done, 1 failed, 2 usage, 3 refused.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print the snapshot as a line of JSON")
+    parser.add_argument("--watch", action="store_true", help="repeat until interrupted")
+    commands = parser.add_subparsers(dest="command")
+    kill.add_arguments(commands.add_parser("kill", help="stop holders", allow_abbrev=False))
+    check = commands.add_parser("doctor", help="check the set-up", allow_abbrev=False)
+    check.add_argument("--allocate", action="store_true", help="also allocate in each framework")
+    return parser
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _confirm() -> bool:
+    if not sys.stdin.isatty():
+        _say("There is no terminal to ask in; pass --yes to go ahead.")
+        return False
+    return kill.ask()
+
+
+def _show(monitor: Monitor, *, as_json: bool, watch: bool) -> int:
+    snapshot = monitor.snapshot()
+    while True:
+        if as_json:
+            _say(json.dumps(snapshot.to_dict()))
+        else:
+            clear = _CLEAR_SCREEN if watch and sys.stdout.isatty() else ""
+            _say(clear + snapshot_text(snapshot))
+        if not watch:
+            return kill.DONE
+        time.sleep(_WATCH_SECONDS)
+        snapshot = monitor.snapshot()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.command and (options.json or options.watch):
+        parser.error(f"--json and --watch do not go with {options.command}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    monitor = Monitor(Viewer(os.getpid()))
+    try:
+        if options.command == "doctor":
+            findings = doctor.diagnose(monitor, allocate=options.allocate)
+            _say(doctor.report(findings))
+            return kill.FAILED if any(f.level == doctor.PROBLEM for f in findings) else kill.DONE
+        if options.command == "kill":
+            if options.strays == bool(options.pids):
+                parser.error("kill takes either pids or --strays")
+            confirm = (lambda: True) if options.yes else _confirm
+            pids = options.pids or None
+            return kill.kill(monitor, pids, force=options.force, say=_say, confirm=confirm)
+        return _show(monitor, as_json=options.json, watch=options.watch)
+    except KeyboardInterrupt:
+        return kill.DONE if options.watch else kill.FAILED
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return kill.DONE if options.command is None else kill.FAILED

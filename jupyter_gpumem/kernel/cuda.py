@@ -1,0 +1,79 @@
+"""Questions to the CUDA driver that neither start it nor create a context."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import uuid
+from typing import NamedTuple
+
+_NOT_INITIALIZED = 3
+_library: ctypes.CDLL | None = None
+
+
+class Device(NamedTuple):
+    ordinal: int
+    uuid: str  # without NVML's prefix
+    total: int
+    has_context: bool
+
+
+def _driver(*, load: bool = False) -> ctypes.CDLL | None:
+    global _library
+    if _library is None:
+        try:
+            if sys.platform == "win32":
+                _library = ctypes.WinDLL("nvcuda.dll")
+            else:
+                _library = ctypes.CDLL("libcuda.so.1", mode=0 if load else os.RTLD_NOLOAD)
+        except OSError:
+            return None
+    return _library
+
+
+def started() -> bool:
+    """Whether cuInit has been called, which fixes the choice of GPUs."""
+    driver = _driver()
+    if driver is None:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+
+
+def start() -> None:
+    """Call cuInit. Only for the moment at which a framework is about to do the same."""
+    if driver := _driver(load=True):
+        driver.cuInit(0)
+
+
+def devices() -> list[Device]:
+    """The visible GPUs in CUDA's order; none before cuInit."""
+    driver, count = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    # Only the second version tells a MIG instance from its parent.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
+    found = []
+    for ordinal in range(count.value):
+        raw, total = ctypes.create_string_buffer(16), ctypes.c_size_t()
+        handle, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+        failed = (
+            driver.cuDeviceGet(ctypes.byref(handle), ordinal)
+            or get_uuid(raw, handle)
+            or driver.cuDeviceTotalMem_v2(ctypes.byref(total), handle)
+            or driver.cuDevicePrimaryCtxGetState(handle, ctypes.byref(flags), ctypes.byref(active))
+        )
+        if not failed:
+            name = str(uuid.UUID(bytes=raw.raw))
+            found.append(Device(ordinal, name, total.value, bool(active.value)))
+    return found
+
+
+def contexts() -> list[Device]:
+    """The GPUs on which this process has a context: the only ones that are safe to ask about."""
+    return [device for device in devices() if device.has_context]
+
+
+if __name__ == "__main__":  # choice.py asks a child process what must not be asked in the kernel
+    start()
+    sys.stdout.write(" ".join(device.uuid for device in devices()))

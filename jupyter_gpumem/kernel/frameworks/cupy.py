@@ -1,0 +1,101 @@
+"""CuPy: a limit on the default pool, which can only be set for the current GPU.
+
+Making a GPU current creates a context on it, and CuPy's variable would cap child processes.
+So the limit is set by the allocator, on whichever GPU the user is about to allocate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from .. import cuda
+from ..reports import Usage
+from .base import Block, Framework, inherited
+
+T = TypeVar("T")
+
+
+class CuPy(Framework):
+    title = "CuPy"
+    package = "cupy"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._theirs: dict[int, int] = {}  # by ordinal: the user's own limit, and 0 is none
+        self._current: dict[int, int] = {}  # and the one that we last left in force
+
+    @property
+    def _pool(self) -> Any:
+        return self.module.get_default_memory_pool()
+
+    def _started(self) -> bool:
+        return bool(cuda.contexts())
+
+    def _hook(self) -> None:
+        """The allocator is the hook, and is in place only while there is a limit."""
+
+    def _uses_default_pool(self) -> bool:
+        return self.module.cuda.get_allocator() in (self._pool.malloc, self._allocate)
+
+    def _apply(self) -> None:
+        if self._uses_default_pool():
+            self.module.cuda.set_allocator(
+                self._allocate if self.wanted.limit else self._pool.malloc
+            )
+        for device in cuda.contexts():
+            self._on(device, self._set_limit)
+
+    def _allocate(self, size: int) -> Any:
+        pool = self._pool
+        if pool.get_limit() != self._current.get(self.module.cuda.runtime.getDevice()):
+            self._set_limit()
+        return pool.malloc(size)
+
+    def _set_limit(self) -> None:
+        """On the current GPU, put the stricter of our limit and the user's own in force."""
+        ordinal, current = self.module.cuda.runtime.getDevice(), self._pool.get_limit()
+        if current != self._current.get(ordinal):
+            self._theirs[ordinal] = current
+        caps = [self._theirs[ordinal]]
+        if limit := self.wanted.limit:
+            caps += [limit.bytes_of(gpu.total) for gpu in cuda.devices() if gpu.ordinal == ordinal]
+        self._current[ordinal] = min(filter(None, caps), default=0)
+        self._pool.set_limit(size=self._current[ordinal])
+
+    def _on(self, device: cuda.Device, action: Callable[[], T]) -> T:
+        """Act in a thread of its own: switching back to GPU 0 would create a context there."""
+
+        def run() -> T:
+            self.module.cuda.runtime.setDevice(device.ordinal)
+            return action()
+
+        with ThreadPoolExecutor(1, "gpumem-cupy") as thread:
+            return thread.submit(run).result()
+
+    def _cap_ignored(self) -> str | None:
+        if self.imported() and not self._uses_default_pool():
+            return "CuPy has been given an allocator that ignores the default pool's cap"
+        return None
+
+    def _usage(self, device: cuda.Device) -> Usage | None:
+        pool = self._pool
+        used, held, limit = self._on(
+            device, lambda: (pool.used_bytes(), pool.total_bytes(), pool.get_limit())
+        )
+        return Usage(allocated=used, cached=held - used, peak=None, limit=limit or None)
+
+    def release(self, device: cuda.Device) -> None:
+        self._on(device, self._pool.free_all_blocks)
+
+    def array_types(self) -> tuple[type, ...]:
+        return (self.module.ndarray,)
+
+    def blocks(self, array: Any) -> Iterable[Block]:
+        memory = inherited(self.module.ndarray, "data", array).mem
+        viewed = inherited(self.module.ndarray, "nbytes", array)
+        yield Block(memory.device_id, memory.ptr, memory.size, viewed)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, self.module.cuda.memory.OutOfMemoryError)

@@ -1,0 +1,118 @@
+"""JAX: one fraction, which its CUDA plugin reads from the environment when it is discovered.
+
+The variable is set for that moment only. Left in place it would cap child processes, and JAX
+falls back to the CPU when the user then sets its twin.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from .. import cuda
+from ..environment import Override
+from ..reports import Usage
+from .base import Block, FixedAtStart, shared_fraction
+
+_BRIDGE = "jax._src.xla_bridge"
+_NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+class Jax(FixedAtStart):
+    title = "JAX"
+    package = "jax"
+    growth_variable = ("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    keeps_pool = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._exported = False
+        self._variable: Override | None = None
+
+    def _started(self) -> bool:
+        try:
+            # Not backends_are_initialized(), whose lock is held while a backend starts.
+            return bool(sys.modules[_BRIDGE]._backends)
+        except (KeyError, AttributeError):
+            return bool(cuda.contexts())
+
+    def _hook(self) -> None:
+        try:
+            client = sys.modules["jaxlib.xla_client"]
+            read_options = client.generate_pjrt_gpu_plugin_options
+        except (KeyError, AttributeError):
+            self._exported = True
+            return
+
+        @functools.wraps(read_options)
+        def capped_options(*args: Any, **kwargs: Any) -> Any:
+            self._export()
+            try:
+                return read_options(*args, **kwargs)
+            finally:
+                self._withdraw()
+
+        client.generate_pjrt_gpu_plugin_options = capped_options
+
+    def _give(self) -> None:
+        if self._exported:
+            self._withdraw()
+            self._export()
+
+    def _export(self) -> None:
+        if self.given.limit is None:
+            return
+        self._variable = Override(_NEW_NAME if os.environ.get(_NEW_NAME) else _OLD_NAME)
+        try:
+            theirs = float(self._variable.theirs() or 1)
+        except ValueError as error:  # theirs to see, from JAX
+            self._fail(error)
+        else:
+            self._variable.set(str(min(theirs, shared_fraction(self.given.limit))))
+
+    def _withdraw(self) -> None:
+        if self._variable:
+            self._variable.set(None)
+
+    def _pending_reason(self) -> str:
+        if self._exported:
+            return "exported as JAX's fraction variable, so child processes get it too"
+        return super()._pending_reason()
+
+    def _cap_ignored(self) -> str | None:
+        allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
+        if allocator not in ("default", "bfc"):
+            return f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} chooses an allocator that ignores caps"
+        return None
+
+    def _usage(self, device: cuda.Device) -> Usage | None:
+        backend = sys.modules[_BRIDGE]._backends.get("cuda")
+        for gpu in backend.local_devices() if backend else ():
+            if gpu.local_hardware_id == device.ordinal:
+                stats = gpu.memory_stats()
+                return Usage(
+                    allocated=stats["bytes_in_use"],
+                    cached=stats["pool_bytes"] - stats["bytes_in_use"],
+                    peak=stats["peak_bytes_in_use"],
+                    limit=stats["bytes_limit"] if self.given.limit else None,
+                )
+        return None
+
+    def array_types(self) -> tuple[type, ...]:
+        return (sys.modules["jax._src.array"].ArrayImpl,)
+
+    def blocks(self, array: Any) -> Iterable[Block]:
+        # Not addressable_shards, which the array caches in a cycle that would outlive `del`.
+        for shard in () if array.is_deleted() else array._arrays:
+            (gpu,) = shard.devices()
+            if gpu.platform == "gpu":
+                size = shard.on_device_size_in_bytes()
+                yield Block(gpu.local_hardware_id, shard.unsafe_buffer_pointer(), size, size)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # The same failure comes as a JaxRuntimeError or, from some paths, as a ValueError.
+        text = str(error) if isinstance(error, (RuntimeError, ValueError)) else ""
+        return "RESOURCE_EXHAUSTED" in text and "memory" in text.lower()

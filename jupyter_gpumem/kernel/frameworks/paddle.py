@@ -1,0 +1,71 @@
+"""PaddlePaddle: one figure in MiB, a flag that it copies at its first use of GPU memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .. import cuda
+from ..reports import Usage
+from ..sizes import MIB
+from .base import Block, FixedAtStart
+
+_FLAG = "FLAGS_gpu_memory_limit_mb"
+
+
+class Paddle(FixedAtStart):
+    title = "Paddle"
+    package = "paddle"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._theirs = 0  # in MiB, and 0 is no cap
+        self._current: int | None = None
+
+    def _started(self) -> bool:
+        # Paddle does not say. Any context may be its own, and `pending` must not be a false hope.
+        return bool(cuda.contexts())
+
+    def _hook(self) -> None:
+        """The flag is the hook."""
+
+    def _give(self) -> None:
+        limit, flag = self.given.limit, self.module.get_flags(_FLAG)[_FLAG]
+        if flag != self._current:
+            self._theirs = flag
+        caps = [self._theirs]
+        if limit:  # importing Paddle has started the driver, if there is one
+            caps += [max(1, limit.bytes_of(device.total) // MIB) for device in cuda.devices()]
+            caps.append((limit.size or 0) // MIB)
+        self._current = min(filter(None, caps), default=0)
+        self.module.set_flags({_FLAG: self._current})
+
+    def _usage(self, device: cuda.Device) -> Usage | None:
+        gpu = self.module.device.cuda
+        if not gpu.max_memory_reserved(device.ordinal):
+            return None
+        allocated = gpu.memory_allocated(device.ordinal)
+        return Usage(
+            allocated=allocated,
+            cached=gpu.memory_reserved(device.ordinal) - allocated,
+            peak=gpu.max_memory_allocated(device.ordinal),
+            limit=self._current * MIB if self._current else None,
+        )
+
+    def release(self, device: cuda.Device) -> None:
+        self.module.device.cuda.empty_cache()
+
+    def array_types(self) -> tuple[type, ...]:
+        return (self.module.Tensor,)
+
+    def blocks(self, array: Any) -> Iterable[Block]:
+        tensor = self.module.Tensor
+        place = tensor.place.__get__(array)
+        if place.is_gpu_place() and tensor._is_initialized(array):
+            offset = tensor._offset(array)
+            viewed = tensor._numel(array) * tensor.element_size(array)
+            start, has_graph = tensor.data_ptr(array) - offset, not tensor.is_leaf.__get__(array)
+            yield Block(place.gpu_device_id(), start, offset + viewed, viewed, has_graph)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError) and "Out of memory error on GPU" in str(error)

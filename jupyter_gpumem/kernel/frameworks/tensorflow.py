@@ -1,0 +1,174 @@
+"""TensorFlow: the cap goes into the ConfigProto that starts the runtime or a v1 Session.
+
+The public way, a logical device, calls cuInit and makes the user's own `set_memory_growth` raise.
+It is the fallback for a TensorFlow whose private parts have moved.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from .. import cuda
+from ..reports import Usage
+from ..sizes import MIB, Limit
+from .base import Block, FixedAtStart, inherited, shared_fraction
+
+_CONTEXT = "tensorflow.python.eager.context"
+_SESSION = "tensorflow.python.client.session"
+
+
+class TensorFlow(FixedAtStart):
+    title = "TensorFlow"
+    package = "tensorflow"
+    growth_variable = ("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    keeps_pool = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._public_route = False
+        self._caps: dict[int, int] = {}  # by ordinal, as of the last config before the start
+
+    def _eager_started(self) -> bool:
+        return sys.modules[_CONTEXT].context_safe()._context_handle is not None
+
+    def _started(self) -> bool:
+        try:
+            if sys.modules[_CONTEXT].context_safe() is not None and self._eager_started():
+                return True
+            if not sys.modules[_SESSION]._python_session_create_counter.get_cell().value():
+                return False
+        except (KeyError, AttributeError):
+            pass
+        return bool(cuda.contexts())
+
+    def _hook(self) -> None:
+        try:
+            context, session = sys.modules[_CONTEXT], sys.modules[_SESSION].BaseSession
+            build_config, start_session = context.Context.config.fget, session.__init__
+        except (KeyError, AttributeError):
+            self._public_route = True
+            return
+
+        @functools.wraps(start_session)
+        def init(instance: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
+            if hasattr(config, "gpu_options"):  # without one, it takes the context's
+                config = self._capped(config)
+            start_session(instance, target, graph, config)
+
+        session.__init__ = init
+        context.Context.config = property(lambda instance: self._capped(build_config(instance)))
+
+    def _capped(self, config: Any) -> Any:
+        if self.given.limit is None:
+            return config
+        try:
+            capped = type(config)()
+            capped.CopyFrom(config)
+            caps = _cap(capped.gpu_options, self.given.limit)
+        except Exception as error:  # the user's program goes on, and the state says uncapped
+            self._fail(error)
+            return config
+        if not self._started():
+            self._caps = caps
+        return capped
+
+    def _give(self) -> None:
+        limit = self.given.limit
+        if not self._public_route or not (limit or self._caps):
+            return
+        config = self.module.config
+        for gpu, device in zip(config.list_physical_devices("GPU"), cuda.devices()):
+            cap = limit.bytes_of(device.total) if limit else device.total
+            logical = config.LogicalDeviceConfiguration(memory_limit=cap // MIB)
+            config.set_logical_device_configuration(gpu, [logical])
+            self._caps[device.ordinal] = cap
+
+    def _pending_reason(self) -> str:
+        if self._public_route:
+            return "set as a logical device, which a Session with its own config ignores"
+        return super()._pending_reason()
+
+    def _cap_ignored(self) -> str | None:
+        allocator = os.environ.get("TF_GPU_ALLOCATOR")
+        if allocator in ("cuda_malloc", "cuda_malloc_async"):
+            return f"TF_GPU_ALLOCATOR={allocator} chooses an allocator that ignores caps"
+        if os.environ.get("TF_DEVICE_MIN_SYS_MEMORY_IN_MB"):
+            return "TF_DEVICE_MIN_SYS_MEMORY_IN_MB takes the place of any cap"
+        return None
+
+    def _ordinals(self) -> list[int]:
+        """The CUDA ordinal of each logical GPU."""
+        config = self.module.config
+        return [
+            int(gpu.name.rpartition(":")[2])
+            for gpu in config.get_visible_devices("GPU")
+            for _ in config.get_logical_device_configuration(gpu) or [None]
+        ]
+
+    def _usage(self, device: cuda.Device) -> Usage | None:
+        usage = Usage(allocated=None, cached=None, peak=None, limit=self._caps.get(device.ordinal))
+        with contextlib.suppress(KeyError, AttributeError):
+            if self._eager_started():  # asking would otherwise start it
+                counters = [
+                    self.module.config.experimental.get_memory_info(f"GPU:{logical}")
+                    for logical, ordinal in enumerate(self._ordinals())
+                    if ordinal == device.ordinal
+                ]
+                if not counters:
+                    return None
+                usage["allocated"] = sum(counter["current"] for counter in counters)
+                usage["peak"] = counters[0]["peak"] if len(counters) == 1 else None
+        return usage
+
+    def array_types(self) -> tuple[type, ...]:
+        variables = sys.modules["tensorflow.python.ops.resource_variable_ops"]
+        return self.module.__internal__.EagerTensor, variables.BaseResourceVariable
+
+    def blocks(self, array: Any) -> Iterable[Block]:
+        tensor, variable = self.array_types()
+        # TensorFlow shows no buffer's address, so two tensors over one buffer count as two.
+        if type(array) is tensor:
+            place, shape, dtype, owner = array.backing_device, array.shape, array.dtype, array
+        else:
+            owner, shape, dtype = (
+                inherited(variable, name, array) for name in ("handle", "shape", "dtype")
+            )
+            place = owner.device if type(owner) is tensor else ""
+        _, on_gpu, logical = place.rpartition("GPU:")
+        if on_gpu and dtype != self.module.resource:
+            size = math.prod(shape.as_list()) * dtype.size
+            yield Block(self._ordinals()[int(logical)], ("tensorflow", id(owner)), size, size)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        errors = self.module.errors
+        if isinstance(error, errors.InternalError):  # a copy to the GPU that found no room
+            return "Dst tensor is not initialized" in str(error)
+        return isinstance(error, errors.ResourceExhaustedError)
+
+
+def _cap(options: Any, limit: Limit) -> dict[int, int]:
+    """Tighten GPUOptions to the limit. Return the cap on each device, if CUDA has started."""
+    logical_devices = options.experimental.virtual_devices
+    if not logical_devices:
+        fraction = min(shared_fraction(limit), options.per_process_gpu_memory_fraction or 1.0)
+        options.per_process_gpu_memory_fraction = fraction
+        cuda.start()
+        return {device.ordinal: int(fraction * device.total) for device in cuda.devices()}
+    # TensorFlow rejects a fraction beside logical devices, so shrink those instead.
+    cuda.start()
+    totals = {device.ordinal: device.total for device in cuda.devices()}
+    ordinals = [int(word) for word in options.visible_device_list.split(",") if word] or totals
+    caps = {}
+    for ordinal, logical in zip(ordinals, logical_devices):
+        cap = limit.bytes_of(totals[ordinal]) / MIB
+        sizes = list(logical.memory_limit_mb) or [cap]
+        scale = min(1.0, cap / sum(sizes))
+        logical.memory_limit_mb[:] = [size * scale for size in sizes]
+        caps[ordinal] = int(sum(sizes) * scale * MIB)
+    return caps

@@ -1,0 +1,74 @@
+"""Reading and writing amounts of memory. All units are binary."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+
+MIB = 1 << 20
+_UNITS = {"k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
+_AMOUNT = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)\s*(%|[a-z]*)", re.ASCII)
+_EXAMPLES = "give a fraction (0.7), a percentage (70%), a size (8GB) or off"
+
+
+def format_bytes(count: int | None) -> str:
+    if count is None:
+        return "unknown"
+    if abs(count) >= 1023.5 * MIB:
+        return f"{count / (1 << 30):.1f} GiB"
+    if abs(count) >= 1023.5 * 1024:
+        return f"{count / MIB:.0f} MiB"
+    return f"{count / 1024:.0f} KiB" if abs(count) >= 1024 else f"{count} B"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A cap for each GPU: a fraction of it, or else a size in bytes."""
+
+    fraction: float = 1.0
+    size: int | None = None
+
+    def bytes_of(self, total: int) -> int:
+        return int(self.fraction * total) if self.size is None else min(self.size, total)
+
+    def fraction_of(self, total: int) -> float:
+        return self.fraction if self.size is None else min(1.0, self.size / total)
+
+    def __str__(self) -> str:
+        return f"{self.fraction * 100:.4g}%" if self.size is None else format_bytes(self.size)
+
+
+def parse_limit(value: object) -> Limit | None:
+    """Read a limit as a person writes it. None is `off`; ValueError names a mistake."""
+    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
+        raise ValueError(f"{value!r} is not a limit: {_EXAMPLES}")
+    text = str(value if isinstance(value, (str, int)) else float(value)).strip()
+    if text.lower() == "off":
+        return None
+    match = _AMOUNT.fullmatch(text.lower())
+    number = float(match[1].replace(",", ".")) if match else math.nan
+    if not match or not math.isfinite(number):
+        raise ValueError(f"{text!r} is not a limit: {_EXAMPLES}")
+    if number <= 0:
+        raise ValueError(f"a limit of {text} leaves nothing to allocate; for no limit, use off")
+    unit = match[2]
+    if unit == "%":
+        if number > 100:
+            raise ValueError(f"{text} is more than the whole GPU; for all of it, use 100%")
+        return Limit(number / 100)
+    if not unit:
+        if number > 1:
+            likely = f"{text}% or {text}GB" if number <= 100 else f"{text}MiB"
+            raise ValueError(f"{text} is not a fraction between 0 and 1; did you mean {likely}?")
+        return Limit(number)
+    if not re.fullmatch("[kmgt](i?b?)", unit):
+        raise ValueError(f"{text!r} has an unknown unit: use MiB, GiB or %")
+    if re.fullmatch(r"[1-9]\d*,\d{3}", match[1]):
+        whole, decimal = text.replace(",", ""), text.replace(",", ".")
+        raise ValueError(f"{text!r} is ambiguous; did you mean {whole} or {decimal}?")
+    size = int(min(number * _UNITS[unit[0]], 2.0**62))
+    if size < 2 * MIB:
+        raise ValueError(f"{text} is less than an allocator's smallest block, 2MiB")
+    return Limit(size=size)

@@ -1,0 +1,192 @@
+"""Reading the NVIDIA driver. Any call here can block for ever: use it through a Sampler."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from .readings import DeviceReading, DriverReading, Problem
+
+_NOT_SUPPORTED, _INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND = 3, 7, 13
+_ENUMERATE_SECONDS = 30
+_LARGEST_PID = 2**31 - 1  # above it, kill() would see a negative number: a group, or everyone
+
+_START_PROBLEMS = {
+    4: Problem("no-permission", "No permission to use the NVIDIA driver: check /dev/nvidia*."),
+    9: Problem(
+        "driver-not-loaded",
+        "The NVIDIA driver is not loaded: reboot, or run `sudo modprobe nvidia`.",
+    ),
+    12: Problem(
+        "no-driver",
+        "No NVIDIA driver was found: install one, or start the container with its GPUs.",
+    ),
+    18: Problem(
+        "version-mismatch",
+        "The NVIDIA library and kernel module are different versions, as after an upgrade: reboot.",
+    ),
+}
+_DEVICE_ERRORS = {
+    4: "no permission to read this GPU",
+    15: "this GPU has fallen off the bus; reboot the machine",
+    16: "this GPU needs a reset; reboot the machine",
+}
+
+
+def _code(error: Exception) -> int | None:
+    return getattr(error, "value", None)
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except Exception:  # the binding raises more than NVMLError
+        return None
+
+
+@dataclass(frozen=True)
+class _Device:
+    handle: Any
+    index: int
+    uuid: str
+    name: str
+    minor: int | None
+
+
+class Driver:
+    def __init__(self) -> None:
+        self._nvml: Any = None
+        self._devices: dict[int, list[_Device]] = {}  # by index: the GPU, or its MIG instances
+        self._enumerated: dict[int, float] = {}
+        self._version: str | None = None
+        self._cuda_version: int | None = None
+
+    def read(self) -> DriverReading:
+        try:
+            if self._nvml is None:
+                self._start()
+            count = self._nvml.nvmlDeviceGetCount()
+        except Exception as error:
+            return DriverReading(time.time(), problem=_start_problem(error))
+        devices = tuple(reading for index in range(count) for reading in self._read_gpu(index))
+        problem = None if count else Problem("no-gpu", "The NVIDIA driver finds no GPU.")
+        return DriverReading(time.time(), devices, problem, self._version, self._cuda_version)
+
+    def _start(self) -> None:
+        """Initialise once, and never shut down: other libraries share the reference count."""
+        with warnings.catch_warnings():  # the deprecated `pynvml` distribution's; doctor says it
+            warnings.simplefilter("ignore", FutureWarning)
+            import pynvml
+
+        pynvml.nvmlInit()
+        version = _optional(pynvml.nvmlSystemGetDriverVersion)
+        self._version = version and _text(version)
+        self._cuda_version = _optional(lambda: pynvml.nvmlSystemGetCudaDriverVersion())
+        self._nvml = pynvml
+
+    def _read_gpu(self, index: int) -> list[DeviceReading]:
+        try:
+            if time.monotonic() > self._enumerated.get(index, 0.0):
+                self._devices[index] = self._enumerate(index)
+                self._enumerated[index] = time.monotonic() + _ENUMERATE_SECONDS
+            return [self._read_device(device) for device in self._devices[index]]
+        except Exception as error:
+            self._enumerated.pop(index, None)  # MIG handles die with their instance
+            reason = _DEVICE_ERRORS.get(_code(error) or 0, f"this GPU cannot be read: {error}")
+            known = self._devices.get(index, [])
+            return [
+                DeviceReading(index, device.uuid, device.name, error=reason) for device in known
+            ] or [DeviceReading(index, error=reason)]
+
+    def _enumerate(self, index: int) -> list[_Device]:
+        nvml = self._nvml
+        gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+        minor = _optional(nvml.nvmlDeviceGetMinorNumber, gpu)
+        instances = []
+        if _optional(lambda: nvml.nvmlDeviceGetMigMode(gpu)[0]):
+            slots = range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu))  # which may have gaps
+            found = (_optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, n) for n in slots)
+            instances = [handle for handle in found if handle is not None]
+        return [
+            _Device(handle, index, _text(nvml.nvmlDeviceGetUUID(handle)), self._name(handle), minor)
+            for handle in instances or [gpu]
+        ]
+
+    def _name(self, handle: Any) -> str:
+        try:
+            return _text(self._nvml.nvmlDeviceGetName(handle))
+        except UnicodeDecodeError:
+            return "GPU whose name is not UTF-8"
+
+    def _read_device(self, device: _Device) -> DeviceReading:
+        total, reserved, free, shared = self._memory(device.handle)
+        compute = self._processes("nvmlDeviceGetComputeRunningProcesses", device.handle)
+        graphics = self._processes("nvmlDeviceGetGraphicsRunningProcesses", device.handle)
+        mps = self._processes("nvmlDeviceGetMPSComputeRunningProcesses", device.handle)
+        load = _optional(self._nvml.nvmlDeviceGetUtilizationRates, device.handle)
+        return DeviceReading(
+            index=device.index,
+            uuid=device.uuid,
+            name=device.name,
+            minor=device.minor,
+            total=total,
+            reserved=reserved,
+            used=max(0, total - free - (reserved or 0)),  # right whether or not `used` has it
+            free=free,
+            utilization=None if load is None else load.gpu,
+            shared=shared,
+            processes=graphics | mps | compute,  # each list gives a process's whole use
+            graphics_only=frozenset(graphics.keys() - compute.keys() - mps.keys()),
+            mps=frozenset(mps),
+        )
+
+    def _memory(self, handle: Any) -> tuple[int, int | None, int, bool]:
+        nvml = self._nvml
+        try:
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+        except Exception:  # an old driver or binding
+            try:
+                memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+            except Exception as error:
+                if _code(error) != _NOT_SUPPORTED:
+                    raise
+                memory = None
+        if memory is not None and memory.total:
+            return memory.total, getattr(memory, "reserved", None), memory.free, False
+        system = psutil.virtual_memory()
+        return system.total, None, system.available, True
+
+    def _processes(self, call: str, handle: Any) -> dict[int, int | None]:
+        # The list can outgrow the binding's buffer, and an old driver has only the second version.
+        for name in (call, call, f"{call}_v2"):
+            try:
+                entries = getattr(self._nvml, name)(handle)
+            except Exception as error:
+                if _code(error) in (_INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND, None):
+                    continue
+                break
+            return {
+                entry.pid: entry.usedGpuMemory or None  # some containers get 0 for unknown
+                for entry in entries
+                if 0 < entry.pid <= _LARGEST_PID
+            }
+        return {}
+
+
+def _start_problem(error: Exception) -> Problem:
+    if isinstance(error, (ImportError, AttributeError)):
+        return Problem("no-binding", f"pynvml is unusable ({error}): reinstall nvidia-ml-py.")
+    return _START_PROBLEMS.get(_code(error) or 0) or Problem(
+        "driver-error",
+        f"The NVIDIA driver does not start ({error}): try nvidia-smi, "
+        "and restart the container if this is one.",
+    )

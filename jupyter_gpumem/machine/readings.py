@@ -1,0 +1,137 @@
+"""What attribution is given. Sizes are in bytes, and None is unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+# Less than this, listed under nobody, is bookkeeping and not a job's memory.
+NOTABLE_BYTES = 256 << 20
+
+
+def includes_cuda(nodes: frozenset[str] | None) -> bool:
+    """Whether CUDA's own device node is among these. A mere monitor opens only the others."""
+    return nodes is not None and ("nvidia-uvm" in nodes or "dxg" in nodes)
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class DeviceReading:
+    index: int
+    uuid: str | None = None
+    name: str = "unknown GPU"
+    minor: int | None = None  # the N of /dev/nvidiaN
+    total: int | None = None
+    reserved: int | None = None
+    used: int | None = None
+    free: int | None = None
+    utilization: int | None = None
+    shared: bool = False  # the figures are the system's memory
+    error: str | None = None
+    processes: Mapping[int, int | None] = field(default_factory=dict)
+    graphics_only: frozenset[int] = frozenset()
+    mps: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class DriverReading:
+    time: float
+    devices: tuple[DeviceReading, ...] = ()
+    problem: Problem | None = None
+    version: str | None = None
+    cuda_version: int | None = None  # 13000 is 13.0
+
+    def pids(self) -> frozenset[int]:
+        return frozenset().union(*(device.processes for device in self.devices))
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    start: int = 0  # with the pid, its identity; comparable only with another process's
+    ppid: int = 0
+    group: int = 0
+    session: int = 0
+    uid: int | str | None = None
+    user: str | None = None
+    hub_user: str | None = None  # tells JupyterHub's users apart under a shared account
+    program: str = "unknown process"
+    name: str = "unknown process"
+    rss: int | None = None
+    working: bool | None = None  # it has used the CPU lately
+    forked: bool = False  # and has never exec'd
+    lineage: Hashable = None  # shared by a process and its forks
+    nodes: frozenset[str] | None = None  # the GPU device nodes that it has open
+    connection: str | None = None  # the connection file, if it is a kernel or a kernel's wrapper
+    launcher: int | None = None  # JPY_PARENT_PID, where it is a pid of our own namespace
+    notebook: str | None = None  # JPY_SESSION_NAME
+
+    @property
+    def has_cuda(self) -> bool:
+        return includes_cuda(self.nodes)
+
+
+@dataclass(frozen=True, eq=False)
+class ProcessTable:
+    """The processes that bear on GPU memory. A pid that was asked for and is absent is dead."""
+
+    processes: Mapping[int, Process]
+    threads: Mapping[int, int] = field(default_factory=dict)  # a listed thread's process
+    # The lineage of each process that the driver once listed, and that has left forks or its pid.
+    former_owners: Mapping[int, Hashable] = field(default_factory=dict)
+    in_container: bool = False
+
+    def ancestry(self, pid: int) -> Iterator[Process]:
+        """A process, then its parent, and so on."""
+        seen = set()
+        while pid in self.processes and pid not in seen:
+            seen.add(pid)
+            process = self.processes[pid]
+            yield process
+            pid = process.ppid
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel as its server describes it."""
+
+    id: str
+    name: str
+    pid: int | None  # None if it runs on another machine
+    path: str | None = None
+    state: str | None = None
+    last_activity: float | None = None
+    launches: int = 0
+    managed: bool = False  # by the server that is asking
+
+
+@dataclass(frozen=True)
+class Allocators:
+    allocated: int | None = None
+    cached: int | None = None
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a kernel says about itself."""
+
+    busy: bool = False
+    idle_since: float | None = None
+    devices: Mapping[str, Allocators] = field(default_factory=dict)  # by UUID, less its prefix
+    limit: str | None = None
+    limit_problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Viewer:
+    """The process that is looking."""
+
+    pid: int
+    is_server: bool = False
+    is_kernel: bool = False

@@ -1,0 +1,67 @@
+"""Sharing the result of a call that may be slow, or may never return."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Sampler(Generic[T]):
+    """One daemon thread that makes the call on demand, one at a time.
+
+    However many readers ask, at most one call is in flight and one is waiting behind it.
+    The process never waits for this thread at exit.
+    """
+
+    def __init__(self, name: str, call: Callable[[], T]) -> None:
+        self.last: T | None = None
+        self._name = name
+        self._call = call
+        self._lock = threading.Lock()
+        self._requests: SimpleQueue[Future[T]] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._waiting: Future[T] | None = None
+        self._latest: Future[T] | None = None
+        self._started = -float("inf")
+
+    def request(self, max_age: float) -> Future[T]:
+        """The result of a call that began, or will begin, no more than `max_age` seconds ago."""
+        with self._lock:
+            if self._latest and self.is_recent(max_age):
+                return self._latest
+            if self._waiting is None:
+                self._waiting = Future()
+                self._waiting.set_running_or_notify_cancel()  # so that no reader can cancel it
+                self._requests.put(self._waiting)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                self._thread.start()
+            return self._waiting
+
+    def is_recent(self, max_age: float) -> bool:
+        return time.monotonic() - self._started < max_age
+
+    def patience(self, seconds: float) -> float:
+        """How much of a wait is left. A call that is already overdue is not waited for again."""
+        with self._lock:
+            if self._latest is None or self._latest.done():
+                return seconds
+            return max(0.0, seconds - (time.monotonic() - self._started))
+
+    def _serve(self) -> None:
+        while True:
+            future = self._requests.get()
+            with self._lock:
+                self._waiting, self._latest, self._started = None, future, time.monotonic()
+            try:
+                self.last = self._call()
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(self.last)

@@ -1,0 +1,70 @@
+"""The public functions. A mistake in an argument raises ValueError and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from . import here, results
+from .measure import Measurement
+
+if TYPE_CHECKING:
+    from .widget import Watch
+
+
+def snapshot() -> results.Snapshot:
+    """Who holds GPU memory now. `.to_dict()` gives the form of `jupyter gpumem --json`."""
+    return results.Snapshot(**vars(here.monitor().snapshot()))
+
+
+def limit(amount: float | str | None = None) -> results.Setting:
+    """Cap each framework's memory on each GPU, and have it grow on demand.
+
+    A number is a fraction of the GPU. A string may also be "70%", "8GB" or "off".
+    With no argument, show the current state.
+    """
+    return results.setting(here.session().limit(here.look, amount))
+
+
+def growth(on: bool | None = None) -> results.Setting:
+    """Have TensorFlow and JAX take memory as they need it, and not all at once."""
+    if on not in (None, True, False):
+        raise ValueError(f"growth takes True or False, not {on!r}")
+    return results.setting(here.session().growth(None if on is None else bool(on)))
+
+
+def use(gpus: int | str | Sequence[int | str] | None = None) -> results.Setting:
+    """Choose GPUs by nvidia-smi's numbers or by UUID, or with "auto", "none" or "off"."""
+    if isinstance(gpus, (list, tuple, range)):
+        gpus = ",".join(map(str, gpus)) or "none"
+    return results.setting(here.session().use(here.look, None if gpus is None else str(gpus)))
+
+
+def why() -> results.Explanation:
+    """Split this kernel's GPU memory into parts, and say what releases each."""
+    here.monitor().snapshot(thorough=True)  # so that every child process is known
+    return results.explanation(here.session().why(here.look))
+
+
+def free(*names: str, all: bool = False) -> results.Release:
+    """Release caches, garbage and what an out-of-memory error pins.
+
+    The variables that are named are deleted. With `all`, the traceback and the outputs that
+    hold GPU memory go too.
+    """
+    for name in names:
+        if not isinstance(name, str):
+            raise ValueError(f'free takes names, as in free("model"), not a {type(name).__name__}')
+    return results.release(here.session().free(here.look, names, everything=bool(all)))
+
+
+def measure() -> Measurement:
+    """Measure a `with` block: see `.change`, `.peak`, `.exact` and `.devices` afterwards."""
+    return Measurement()
+
+
+def watch() -> Watch:
+    """The live view, as a widget."""
+    from .widget import Watch  # ipywidgets is slow to import
+
+    return Watch()

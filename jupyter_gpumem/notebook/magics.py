@@ -1,0 +1,94 @@
+"""%gpumem and %%gpumem. The rest of the package is imported when it is first needed."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+from IPython.core.magic import Magics, line_cell_magic, magics_class
+from IPython.display import display
+from traitlets import Bool
+
+from ..kernel import session
+
+
+@magics_class
+class GpumemMagics(Magics):
+    shell: Any
+    hints = Bool(True, help="Explain an out-of-memory error under its traceback.").tag(config=True)
+
+    @line_cell_magic
+    def gpumem(self, line: str, cell: str | None = None) -> object:
+        """See, explain, limit and free GPU memory.
+
+        ::
+
+          %gpumem                          who holds GPU memory
+          %gpumem watch                    the same, live and with buttons
+          %gpumem limit [0.7|70%|8GB|off]  cap each framework on each GPU
+          %gpumem growth [on|off]          take memory on demand
+          %gpumem use [1|0,2|auto|none]    choose the GPUs
+          %gpumem why                      what holds this kernel's memory
+          %gpumem free [--all] [NAME ...]  give it back
+          %gpumem kill PID ... | --strays  stop other holders
+          %gpumem doctor [--allocate]      check the set-up
+          %%gpumem                         a cell's change and peak
+        """
+        __tracebackhide__ = True
+        from . import api, commands
+
+        if cell is None:
+            commands.run(line)
+            return None
+        if commands.without_comment(line):
+            raise UsageError(f"%%gpumem takes no arguments; did you mean %gpumem {line.strip()}?")
+        measurement = api.measure()
+        try:
+            with measurement:
+                return self._execute(cell)
+        finally:
+            display(measurement)
+
+    def _execute(self, cell: str) -> object:
+        """Run a cell and return its value. Unlike run_cell, this lets its error fail the cell."""
+        __tracebackhide__ = True
+        shell = self.shell
+        source = shell.transform_cell(cell)
+        name = shell.compile.cache(source, shell.execution_count, raw_code=cell)
+        tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(shell.compile(tree, name, "exec"), shell.user_global_ns, shell.user_ns)
+        if last is None:
+            return None
+        value = shell.compile(ast.Expression(last.value), name, "eval")
+        return eval(value, shell.user_global_ns, shell.user_ns)
+
+    def explain_failure(self, result: ExecutionResult | None) -> None:
+        error = result.error_in_exec if result else None
+        if error is None or not self.hints:
+            return
+        with contextlib.suppress(Exception):  # a fault of ours must not bury the user's error
+            if session.current()[0].is_out_of_memory(error):
+                from .hints import hint
+
+                print(hint())
+
+
+def load(shell: InteractiveShell) -> None:
+    session.current()
+    magics = GpumemMagics(shell)
+    shell.register_magics(magics)
+    shell.events.register("post_run_cell", magics.explain_failure)
+
+
+def unload(shell: Any) -> None:
+    """Remove the magics and the hint. Limits stay, and so does the agent, which the panel uses."""
+    magics = shell.magics_manager.registry.pop(GpumemMagics.__name__, None)
+    if magics is not None:
+        shell.events.unregister("post_run_cell", magics.explain_failure)
+        shell.configurables.remove(magics)
+        for table in shell.magics_manager.magics.values():
+            table.pop("gpumem", None)

@@ -1,0 +1,109 @@
+"""The change and the peak of a stretch of code, by the frameworks' own counters."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+
+from ..kernel.reports import Gpu, Usage, bare
+from ..kernel.sizes import format_bytes
+from . import here
+
+_SAMPLE_SECONDS = 0.01
+_UNTOUCHED = Usage(allocated=0, cached=0, peak=0, limit=None)
+
+
+@dataclass(frozen=True)
+class DeviceMeasurement:
+    index: int | None
+    change: int | None  # of the memory in use
+    peak: int | None
+    exact: bool  # otherwise the peak was sampled, and is a lower bound
+    driver_change: int | None  # with the cache and the context
+
+    def __str__(self) -> str:
+        figures = []
+        if self.change is not None:
+            peak = ("" if self.exact else "at least ") + format_bytes(self.peak)
+            figures.append(f"{_signed(self.change)} in use, peak {peak}")
+        if self.driver_change is not None:
+            figures.append(f"{_signed(self.driver_change)} by the driver")
+        name = "GPU" if self.index is None else f"GPU {self.index}"
+        return f"{name}: {'; '.join(figures) or 'unknown'}"
+
+
+def _signed(size: int) -> str:
+    return ("+" if size > 0 else "") + format_bytes(size)
+
+
+class Measurement:
+    """A context manager. It only reads: the frameworks' peak counters are never reset."""
+
+    def __init__(self) -> None:
+        self.devices: list[DeviceMeasurement] = []
+        self._done = threading.Event()
+
+    @property
+    def change(self) -> int | None:
+        return _total([device.change for device in self.devices])
+
+    @property
+    def peak(self) -> int | None:
+        """The sum of each GPU's peak."""
+        return _total([device.peak for device in self.devices])
+
+    @property
+    def exact(self) -> bool:
+        return all(device.exact for device in self.devices)
+
+    def __enter__(self) -> Measurement:
+        self._session = here.session()
+        self._gpus = here.look()
+        self._highest: dict[str, int] = {}
+        self._before = self._sample()
+        self._done.clear()
+        self._sampler = threading.Thread(target=self._follow, name="gpumem-measure", daemon=True)
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._sampler.join()
+        gpus = here.look()
+        self.devices = [self._result(uuid, usage, gpus) for uuid, usage in self._sample().items()]
+
+    def _follow(self) -> None:
+        while not self._done.wait(_SAMPLE_SECONDS):
+            self._sample()
+
+    def _sample(self) -> dict[str, Usage]:
+        usages = self._session.usage()
+        for uuid, usage in usages.items():
+            self._highest[uuid] = max(self._highest.get(uuid, 0), usage["allocated"] or 0)
+        return usages
+
+    def _result(self, uuid: str, after: Usage, gpus: list[Gpu]) -> DeviceMeasurement:
+        before = self._before.get(uuid, _UNTOUCHED)
+        then, now = (
+            next((gpu for gpu in reading if bare(gpu["uuid"]) == uuid), None)
+            for reading in (self._gpus, gpus)
+        )
+        index, driver_change = now["index"] if now else None, None
+        if then and now and then["own"] is not None and now["own"] is not None:
+            driver_change = now["own"] - then["own"]
+        if after["allocated"] is None:
+            return DeviceMeasurement(index, None, None, False, driver_change)
+        # A new maximum is exact, unless the code reset the counter after a higher one.
+        counted, sampled = after["peak"] or 0, self._highest[uuid]
+        exact = counted > (before["peak"] or 0) and counted >= sampled
+        change = after["allocated"] - (before["allocated"] or 0)
+        return DeviceMeasurement(index, change, counted if exact else sampled, exact, driver_change)
+
+    def __repr__(self) -> str:
+        if not self._done.is_set():
+            return "Measures inside a `with` block, and has not finished."
+        return "\n".join(map(str, self.devices)) or "No GPU memory was used."
+
+
+def _total(figures: list[int | None]) -> int | None:
+    return None if None in figures else sum(filter(None, figures))

@@ -1,0 +1,85 @@
+"""The live widget.
+
+Its view talks to the server extension where there is one. Otherwise it sends the same requests
+over the comm. The kernel only ever answers: a timer here would keep it from being culled.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from ..machine.snapshot import Holder, anonymous, find
+from ..overview import kill
+from ..overview.answers import from_agent
+from . import api, here
+
+# JupyterLab shows this type as the widget while its kernel lives, and as the table afterwards.
+MIME_TYPE = "application/vnd.jupyter-gpumem.watch+json"
+_OWN_ACTIONS = ("free", "limit", "why")
+
+
+class Watch(anywidget.AnyWidget):
+    _esm = Path(__file__).parent.parent / "static" / "widget.js"
+    _css = Path(__file__).parent.parent / "static" / "widget.css"
+
+    # The first picture, and the last that an export with widget state has.
+    _snapshot = traitlets.Dict().tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__(_snapshot=_picture())
+        self.on_msg(self._answer)
+
+    def __repr__(self) -> str:
+        return repr(api.snapshot())
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        snapshot = api.snapshot()
+        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        static = {"text/plain": repr(snapshot), "text/html": snapshot._repr_html_(), MIME_TYPE: {}}
+        return data | static, metadata
+
+    def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
+        try:
+            reply = _respond(request)
+        except (ValueError, kill.RefusedError) as error:
+            reply = {"status": "refused", "message": str(error)}
+        self.send({"id": request["id"], "reply": reply})
+
+
+def _picture(*, thorough: bool = False) -> dict[str, Any]:
+    snapshot = anonymous(here.monitor().snapshot(thorough=thorough))
+    holders = [_as_seen_over_the_comm(holder).to_dict() for holder in snapshot.holders]
+    return snapshot.to_dict() | {"holders": holders}
+
+
+def _as_seen_over_the_comm(holder: Holder) -> Holder:
+    if holder.current:
+        return holder._replace(actions=_OWN_ACTIONS)
+    if holder.kind == "kernel" and not holder.stray and "stop" in holder.actions:
+        reason = "its server would start it again; shut it down from its notebook"
+        return holder._replace(actions=(), unavailable={"stop": reason})
+    return holder
+
+
+def _respond(request: dict[str, Any]) -> dict[str, Any]:
+    action, body = request["action"], request.get("body", {})
+    if action == "snapshot":
+        return _picture(thorough=body.get("fresh") is True)
+    holder = find(here.monitor().snapshot(), request["holder"])
+    if holder is None or action not in _as_seen_over_the_comm(holder).actions:
+        raise kill.RefusedError("that holder is gone, or is not this kernel's to change")
+    if action == "stop":
+        bulk = body.get("bulk") is True
+        return kill.stop_confirmed(here.monitor(), holder.id, body["pids"], bulk=bulk).to_dict()
+    session = here.session()
+    if session.turns.busy:  # a subshell, or a cell that awaits
+        raise kill.RefusedError("the kernel is busy; try again when the cell ends")
+    if action == "free":
+        return from_agent(session.free(here.look, everything=body.get("all") is True))
+    if action == "limit":
+        return from_agent(session.limit(here.look, body["limit"]))
+    return from_agent(session.why(here.look))

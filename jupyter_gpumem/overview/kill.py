@@ -1,0 +1,230 @@
+"""Stopping holders by signal: choosing what will end, ending it, and measuring the result."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..kernel.sizes import format_bytes
+from ..machine import stopping
+from ..machine.attribution import holder_id
+from ..machine.census import Census, Group
+from ..machine.readings import Process
+from ..machine.refusals import refusal
+from ..machine.snapshot import Holder, Snapshot, find
+from .monitor import Monitor
+from .text import pid_list, printable
+
+DONE, FAILED, USAGE, REFUSED = 0, 1, 2, 3
+_WATCH_SECONDS = 0.5  # long enough to tell whether a process is working
+_SETTLE_SECONDS = 2.0  # the driver releases a dead process's memory a little later
+
+
+class RefusedError(Exception):
+    """The message says why nothing was done."""
+
+
+class Target(NamedTuple):
+    holder: Holder
+    members: list[Process]  # the whole holder, or a job that a kernel started
+
+
+class Outcome(NamedTuple):
+    ended: bool
+    message: str
+    freed: int | None
+
+    def to_dict(self) -> dict[str, object]:
+        status = "done" if self.ended else "refused"
+        return {"status": status, "message": self.message, "freed": self.freed}
+
+
+def _group(snapshot: Snapshot, pid: int) -> tuple[Census, Group, Holder]:
+    census = snapshot._census
+    if census is None or snapshot.stale:
+        raise RefusedError("the driver is not answering, so nothing can be shown to hold a GPU")
+    for group in census.groups:
+        holder = find(snapshot, holder_id(group))
+        if holder and pid in holder.pids:
+            return census, group, holder
+    if pid in census.protected:
+        raise RefusedError(f"pid {pid} {census.protected[pid]}")
+    raise RefusedError(f"pid {pid} cannot be shown to hold GPU memory")
+
+
+def target_of(snapshot: Snapshot, pid: int, *, whole: bool = False, force: bool = False) -> Target:
+    """What ends with a pid: its holder or, below a kernel, only the job that it belongs to."""
+    census, group, holder = _group(snapshot, pid)
+    members, process = group.members, census.table.processes[pid]
+    is_the_kernel = pid == group.root.pid or (
+        not process.forked and (process.connection or pid == census.viewer.pid)
+    )
+    if group.is_kernel and not (whole or group.stray or is_the_kernel):
+        members = [each for each in members if process in census.table.ancestry(each.pid)]
+    if reason := refusal(census, group, members, force=force):
+        raise RefusedError(reason)
+    return Target(holder, members)
+
+
+def stop_confirmed(monitor: Monitor, holder_id: str, pids: Sequence[int], *, bulk: bool) -> Outcome:
+    """Stop a holder for a panel, which has shown these pids."""
+    snapshot = _watch(monitor) if bulk else monitor.snapshot(thorough=True)
+    holder = find(snapshot, holder_id)
+    if holder is None or not holder.pids or not set(holder.pids) <= set(pids):
+        raise RefusedError("its processes have changed since you confirmed")
+    if bulk and not _is_idle_stray(holder):
+        raise RefusedError(f"{holder.name} is still working, so it was left alone")
+    return stop(monitor, [target_of(snapshot, holder.pids[0], whole=True)])
+
+
+def _watch(monitor: Monitor) -> Snapshot:
+    monitor.snapshot(thorough=True)
+    time.sleep(_WATCH_SECONDS)
+    return monitor.snapshot(thorough=True)
+
+
+def _is_idle_stray(holder: Holder) -> bool:
+    return holder.stray is not None and holder.state == "idle"
+
+
+def stop(monitor: Monitor, targets: Sequence[Target]) -> Outcome:
+    processes = list({each.pid: each for target in targets for each in target.members}.values())
+    pids = {process.pid for process in processes}
+    before = monitor.snapshot(thorough=True)
+    ending = stopping.end(processes)
+    _, freed = settle(monitor, before, pids)
+    sentences = []
+    if ended := sorted(pids - set(ending.survivors)):
+        sentences.append(f"Ended {pid_list(ended)}.")
+    if ending.killed:
+        sentences.append(f"SIGTERM was ignored by {pid_list(ending.killed)}, so SIGKILL followed.")
+    if ending.survivors:
+        sentences.append(
+            f"SIGKILL did not end {pid_list(ending.survivors)}. A process that is stuck in the "
+            "driver goes only with a GPU reset or a reboot."
+        )
+    return Outcome(not ending.survivors, " ".join([*sentences, describe_return(freed)]), freed)
+
+
+def settle(monitor: Monitor, before: Snapshot, pids: set[int]) -> tuple[Snapshot, int | None]:
+    """Wait briefly for the memory of pids that have ended, and say how much came back."""
+    expected = sum(sizes.get(pid) or 0 for sizes in before._sizes.values() for pid in pids)
+    on_gpu = any(each.devices for each in before.holders if not pids.isdisjoint(each.pids))
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        after = monitor.snapshot(thorough=True)
+        freed = _returned(before, after, pids)
+        if not on_gpu or (freed and freed >= expected) or time.monotonic() > deadline:
+            return after, freed
+        time.sleep(0.1)
+
+
+def _returned(before: Snapshot, after: Snapshot, pids: set[int]) -> int | None:
+    """What the GPUs got back from these pids, whatever other processes did meanwhile."""
+    if before.stale or after.stale or not before.devices:
+        return None
+    uuids = {
+        uuid for each in before.holders if not pids.isdisjoint(each.pids) for uuid in each.devices
+    }
+
+    def theirs_or_nobodys(snapshot: Snapshot) -> int:
+        total = 0
+        for device in snapshot.devices:
+            if device.uuid in uuids:
+                sizes = snapshot._sizes[device.uuid]
+                others = sum(size or 0 for pid, size in sizes.items() if pid not in pids)
+                total += max(0, (device.used or 0) - others)
+        return total
+
+    return max(0, theirs_or_nobodys(before) - theirs_or_nobodys(after))
+
+
+def describe_return(freed: int | None) -> str:
+    if freed is None:
+        return "The driver does not say what came back."
+    return f"The GPU got back {format_bytes(freed)}." if freed else "No GPU memory came back."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pids", nargs="*", type=int, metavar="PID", help="any pid of a holder")
+    parser.add_argument("--strays", action="store_true", help="every stray that is not working")
+    parser.add_argument("--yes", action="store_true", help="do not ask")
+    parser.add_argument("--force", action="store_true", help="also a live server's kernel")
+
+
+def ask() -> bool:
+    try:
+        return input("End them? [y/N] ").strip().lower() in ("y", "yes")
+    except (EOFError, NotImplementedError):  # a notebook that is run without a person
+        return False
+
+
+def kill(
+    monitor: Monitor,
+    pids: Sequence[int] | None,
+    *,
+    force: bool,
+    say: Callable[[str], None],
+    confirm: Callable[[], bool],
+) -> int:
+    """The `kill` command, for pids or with None for the strays. Return its exit status."""
+    try:
+        if pids is None:
+            snapshot, targets = _strays(monitor, say)
+        else:
+            snapshot = monitor.snapshot(thorough=True)
+            found = (target_of(snapshot, pid, force=force) for pid in pids)
+            targets = list({target.members[0].pid: target for target in found}.values())
+    except RefusedError as error:
+        say(f"Refused: {printable(str(error))}. Nothing was ended.")
+        return REFUSED
+    if not targets:
+        left_out = any(holder.stray for holder in snapshot.holders)
+        say("Nothing was ended." if left_out else "There are no strays.")
+        return REFUSED if left_out else DONE
+    say("\n".join(["This will end:", *(_describe(target, snapshot) for target in targets)]))
+    if not confirm():
+        say("Not confirmed, so nothing was ended.")
+        return REFUSED
+    outcome = stop(monitor, targets)
+    say(outcome.message)
+    return DONE if outcome.ended else FAILED
+
+
+def _strays(monitor: Monitor, say: Callable[[str], None]) -> tuple[Snapshot, list[Target]]:
+    snapshot, targets = _watch(monitor), []
+    if snapshot.stale:
+        raise RefusedError("the driver is not answering, so no stray can be proven")
+    for holder in snapshot.holders:
+        if not holder.stray:
+            continue
+        try:
+            if not _is_idle_stray(holder):
+                raise RefusedError("it is still working; name its pid to stop it")
+            targets.append(target_of(snapshot, holder.pids[0], whole=True))
+        except RefusedError as error:
+            say(printable(f"Leaving out {holder.name} ({pid_list(holder.pids)}): {error}."))
+    return snapshot, targets
+
+
+def _describe(target: Target, snapshot: Snapshot) -> str:
+    holder, pids = target.holder, sorted(member.pid for member in target.members)
+    name, memory, remark = holder.name, format_bytes(holder.bytes), holder.stray or holder.note
+    if len(pids) < len(holder.pids):
+        name = f"{target.members[0].name}, started by {holder.name}"
+        figures = [sizes[pid] for sizes in snapshot._sizes.values() for pid in pids if pid in sizes]
+        known = figures and None not in figures
+        memory = format_bytes(sum(filter(None, figures)) if known else None)
+    elif holder.kind == "kernel" and not holder.stray:
+        remark = "Its variables will be lost, and its server may start a new kernel."
+    suspected = [
+        device.unattributed or 0
+        for device in snapshot.devices
+        if (use := holder.devices.get(device.uuid or "")) and use.source == "unattributed"
+    ]
+    if suspected:
+        memory = f"up to {format_bytes(sum(suspected))}, unattributed"
+    lines = [f"  {name}  ({pid_list(pids)})  {memory}", *([f"    {remark}"] if remark else [])]
+    return "\n".join(map(printable, lines))

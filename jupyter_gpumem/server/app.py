@@ -1,0 +1,110 @@
+"""The extension and its settings."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from typing import Any
+
+from jupyter_server.extension.application import ExtensionApp
+from traitlets import Bool, Float, TraitError, Unicode, Union, validate
+
+from ..kernel.sizes import parse_limit
+from ..machine.readings import Viewer
+from ..overview.monitor import Monitor
+from . import handlers
+from .actions import Actions
+from .attach import Attacher, Defaults
+from .idle import IdlePolicy
+from .kernels import ManagedKernels
+from .metrics import Gauges
+
+_TICK_SECONDS = 1.0
+
+
+class GpumemApp(ExtensionApp):
+    name = "jupyter_gpumem"
+
+    default_limit = Union(
+        [Float(), Unicode()],
+        default_value=None,
+        allow_none=True,
+        help="A limit for every kernel, such as 0.5 or '8GB'. Cooperative: a user can lift it.",
+    ).tag(config=True)
+    default_growth = Bool(
+        None,
+        allow_none=True,
+        help="Whether TensorFlow and JAX take memory on demand. Unset, they do under a limit.",
+    ).tag(config=True)
+    read_only = Bool(
+        False, help="Show memory, but refuse Free, Limit, Restart and Stop."
+    ).tag(config=True)
+    attach_to_kernels = Bool(
+        True,
+        help="Start an agent in each Python kernel. Defaults, Free and Limit depend on it.",
+    ).tag(config=True)
+    hide_other_users = Bool(
+        False, help="Leave out the names of other users and of their programs."
+    ).tag(config=True)
+    idle_release_minutes = Float(
+        0, min=0, help="Release the caches of a kernel that has been idle this long. 0 is never."
+    ).tag(config=True)
+    metrics = Bool(
+        False, help="Add gauges for each GPU and kernel to the server's /metrics."
+    ).tag(config=True)
+
+    @validate("default_limit")
+    def _check_default_limit(self, proposal: dict[str, Any]) -> object:
+        try:
+            if proposal["value"] is not None:
+                parse_limit(proposal["value"])
+        except ValueError as error:
+            raise TraitError(f"GpumemApp.default_limit: {error}") from None
+        return proposal["value"]
+
+    def initialize_settings(self) -> None:
+        server: Any = self.serverapp
+        log: logging.Logger = self.log
+        limit = None if self.default_limit is None else str(self.default_limit)
+        self.monitor = Monitor(Viewer(os.getpid(), is_server=True), log=log)
+        self._attacher = Attacher(
+            server.kernel_manager,
+            Defaults(limit, self.default_growth),
+            log,
+            enabled=self.attach_to_kernels,
+        )
+        self.kernels = ManagedKernels(server, self._attacher, self.monitor)
+        self.actions = Actions(server, self.kernels)
+        self._idle = IdlePolicy(self.actions, self.idle_release_minutes * 60, log)
+        self._gauges = Gauges(self.monitor) if self.metrics else None
+        self._ticker: asyncio.Task[None] | None = None
+        server.io_loop.add_callback(self._start_ticking)
+
+    def initialize_handlers(self) -> None:
+        self.handlers.extend((path, handler, {"app": self}) for path, handler in handlers.ROUTES)
+
+    def _start_ticking(self) -> None:
+        self._ticker = asyncio.create_task(self._tick())
+
+    async def _tick(self) -> None:
+        """Keep the published names current. This asks neither the driver nor any kernel."""
+        failing = False
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            try:
+                self._attacher.catch_up()
+                if self.kernels.any_local():
+                    self._idle.check(await self.kernels.refresh())
+                failing = False
+            except Exception:
+                if not failing:
+                    self.log.exception("Could not follow the server's kernels")
+                failing = True
+
+    async def stop_extension(self) -> None:
+        if self._ticker:
+            self._ticker.cancel()
+        if self._gauges:
+            self._gauges.close()
+        self.kernels.withdraw()

@@ -1,0 +1,43 @@
+"""The opt-in policy that releases an idle kernel's caches, and nothing else."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from ..machine.readings import Kernel
+from .actions import Actions
+
+
+class IdlePolicy:
+    def __init__(self, actions: Actions, seconds: float, log: logging.Logger) -> None:
+        self._actions = actions
+        self._seconds = seconds
+        self._log = log
+        # One release for each spell of idleness, by the kernel's id and its last activity.
+        self._releases: dict[tuple[str, float], asyncio.Task[None]] = {}
+
+    def check(self, kernels: Sequence[Kernel]) -> None:
+        if not self._seconds:
+            return
+        spells = [
+            (kernel.id, kernel.last_activity)
+            for kernel in kernels
+            if kernel.state in ("idle", "unused")
+            and kernel.last_activity
+            and time.time() - kernel.last_activity >= self._seconds
+        ]
+        self._releases = {
+            spell: self._releases.get(spell) or asyncio.create_task(self._release(spell[0]))
+            for spell in spells
+        }
+
+    async def _release(self, kernel_id: str) -> None:
+        kernels = self._actions.kernels
+        for holder in (await kernels.snapshot(fresh=True)).holders:
+            cached = any(use.cached for use in holder.devices.values())
+            if holder.kernel_id == kernel_id and cached and kernels.address(holder):
+                answer = await self._actions.complete(holder, {"command": "trim"})
+                self._log.info("Released the caches of idle kernel %s: %s", kernel_id, answer["message"])
