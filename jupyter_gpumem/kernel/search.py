@@ -179,7 +179,9 @@ class _Search:
     def _kind(self, cls: type) -> object:
         kind = self._kinds.get(id(cls))
         if kind is None:
-            kind = _LEAF if _is(cls, _LEAVES) else _FUNCTION if cls is types.FunctionType else _OTHER
+            kind = (
+                _LEAF if _is(cls, _LEAVES) else _FUNCTION if cls is types.FunctionType else _OTHER
+            )
             for framework, array_types in self._array_types:
                 if _is(cls, array_types):
                     kind = framework

@@ -55,7 +55,9 @@ def attribute(
     for uuid, listed in sizes.items():
         for pid, size in listed.items():
             held = uses[owner[pid]]
-            held[uuid] = DeviceUse(_sum([held[uuid].bytes, size]) if uuid in held else size, "driver")
+            held[uuid] = DeviceUse(
+                _sum([held[uuid].bytes, size]) if uuid in held else size, "driver"
+            )
     inside = {owner[pid]: reports[pid] for pid in sorted(reports, reverse=True) if pid in owner}
 
     holders = []
@@ -172,7 +174,9 @@ def _add_own_figures(
         held[uuid] = DeviceUse(size, source, own.allocated, own.cached, own.limit)
 
 
-def _with_kernel(holder: Holder, kernel: Kernel | None, report: Report | None, now: float) -> Holder:
+def _with_kernel(
+    holder: Holder, kernel: Kernel | None, report: Report | None, now: float
+) -> Holder:
     state, since = holder.state, None
     if report:
         state, since = "busy" if report.busy else "idle", report.idle_since

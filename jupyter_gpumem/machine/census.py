@@ -52,7 +52,9 @@ def take_census(
     table: ProcessTable, listing: Listing, kernels: frozenset[int], viewer: Viewer
 ) -> Census:
     """Give each process to the nearest kernel or job above it, and to one only."""
-    heads = {root.pid: Group(root, is_kernel=True) for root in _kernel_roots(table, kernels, viewer)}
+    heads = {
+        root.pid: Group(root, is_kernel=True) for root in _kernel_roots(table, kernels, viewer)
+    }
     for group in heads.values():
         if group.root.pid not in kernels:
             group.stray = strays.kernel_evidence(group.root, table)
@@ -67,7 +69,9 @@ def take_census(
     alone = {pid for pid in holders if _stands_alone(table.processes[pid], listing)}
 
     def head_of(pid: int) -> Group | None:
-        above = (each.pid for each in table.ancestry(pid) if each.pid == pid or each.pid not in alone)
+        above = (
+            each.pid for each in table.ancestry(pid) if each.pid == pid or each.pid not in alone
+        )
         return next((heads[each] for each in above if each in heads), None)
 
     jobs: dict[object, Group] = {}
@@ -152,7 +156,9 @@ def _protected(
     table: ProcessTable, listing: Listing, viewer: Viewer, kernels: list[Group]
 ) -> dict[int, str]:
     reasons: dict[int, str] = {}
-    servers = {each.pid for each in table.processes.values() if _JUPYTER_SERVERS.fullmatch(each.name)}
+    servers = {
+        each.pid for each in table.processes.values() if _JUPYTER_SERVERS.fullmatch(each.name)
+    }
     servers.update(
         launcher.pid for each in kernels if (launcher := strays.live_launcher(each.root, table))
     )

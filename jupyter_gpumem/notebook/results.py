@@ -44,7 +44,9 @@ class Setting:
     warnings: list[str]
 
     def __repr__(self) -> str:
-        states = (f"  {name}: {state} ({self.reasons[name]})" for name, state in self.states.items())
+        states = (
+            f"  {name}: {state} ({self.reasons[name]})" for name, state in self.states.items()
+        )
         warnings = (f"Warning: {warning}" for warning in self.warnings)
         return text.table([self.summary, *states, *self.notes, *warnings], [])
 

@@ -37,9 +37,9 @@ class GpumemApp(ExtensionApp):
         allow_none=True,
         help="Whether TensorFlow and JAX take memory on demand. Unset, they do under a limit.",
     ).tag(config=True)
-    read_only = Bool(
-        False, help="Show memory, but refuse Free, Limit, Restart and Stop."
-    ).tag(config=True)
+    read_only = Bool(False, help="Show memory, but refuse Free, Limit, Restart and Stop.").tag(
+        config=True
+    )
     attach_to_kernels = Bool(
         True,
         help="Start an agent in each Python kernel. Defaults, Free and Limit depend on it.",
@@ -50,9 +50,9 @@ class GpumemApp(ExtensionApp):
     idle_release_minutes = Float(
         0, min=0, help="Release the caches of a kernel that has been idle this long. 0 is never."
     ).tag(config=True)
-    metrics = Bool(
-        False, help="Add gauges for each GPU and kernel to the server's /metrics."
-    ).tag(config=True)
+    metrics = Bool(False, help="Add gauges for each GPU and kernel to the server's /metrics.").tag(
+        config=True
+    )
 
     @validate("default_limit")
     def _check_default_limit(self, proposal: dict[str, Any]) -> object:

@@ -127,7 +127,9 @@ class Attacher:
         elif manager.kernel_spec.language.lower() != "python":
             attachment.problem = "this is not a Python kernel"
         elif not self._enabled:
-            attachment.problem = "this server does not attach to kernels: run %load_ext jupyter_gpumem"
+            attachment.problem = (
+                "this server does not attach to kernels: run %load_ext jupyter_gpumem"
+            )
         else:
             attachment.task = asyncio.create_task(self._attach(kernel_id, manager, attachment))
         return attachment

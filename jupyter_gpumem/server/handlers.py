@@ -79,7 +79,9 @@ class SnapshotHandler(_Handler):
 
     def _as_permitted(self, holder: Holder, granted: set[str]) -> Holder:
         holder = self.app.kernels.with_actions(holder)
-        denials = {each: why for each in holder.actions if (why := self.denial(holder, each, granted))}
+        denials = {
+            each: why for each in holder.actions if (why := self.denial(holder, each, granted))
+        }
         if not denials:
             return holder
         actions = tuple(action for action in holder.actions if action not in denials)

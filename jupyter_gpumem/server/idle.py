@@ -40,4 +40,6 @@ class IdlePolicy:
             cached = any(use.cached for use in holder.devices.values())
             if holder.kernel_id == kernel_id and cached and kernels.address(holder):
                 answer = await self._actions.complete(holder, {"command": "trim"})
-                self._log.info("Released the caches of idle kernel %s: %s", kernel_id, answer["message"])
+                self._log.info(
+                    "Released the caches of idle kernel %s: %s", kernel_id, answer["message"]
+                )

@@ -39,7 +39,9 @@ class ManagedKernels:
             kernel_id = session["kernel"]["id"]
             if kernel_id not in sessions or session["type"] == "notebook":  # over its console
                 sessions[kernel_id] = session
-        kernels = [self._describe(id_, sessions.get(id_)) for id_ in self._manager.list_kernel_ids()]
+        kernels = [
+            self._describe(id_, sessions.get(id_)) for id_ in self._manager.list_kernel_ids()
+        ]
         self.monitor.managed = kernels
         with contextlib.suppress(OSError):  # the snapshot reports a folder that is not usable
             self._publisher = self._publisher or Publisher(runtime_folder())
@@ -99,7 +101,10 @@ class ManagedKernels:
             reason = self._attacher.of(holder.kernel_id or "").problem or "it has no agent"
             unavailable = dict.fromkeys(AGENT_ACTIONS, reason)
             holder = holder._replace(actions=("restart", "stop"), unavailable=unavailable)
-        attachment, default = self._attacher.of(holder.kernel_id or ""), self._attacher.defaults.limit
+        attachment, default = (
+            self._attacher.of(holder.kernel_id or ""),
+            self._attacher.defaults.limit,
+        )
         if default and attachment.problem and not holder.limit:
             problem = f"the default of {default} was not applied, as {attachment.problem}"
             holder = holder._replace(limit_problem=problem)

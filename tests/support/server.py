@@ -1,0 +1,99 @@
+"""A real Jupyter server in a process of its own."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import requests
+
+from . import ROOT, wait_for
+from .kernel import Kernel
+
+TOKEN = "test-token"
+
+
+def add_kernelspec(machine, name, python=sys.executable, *, package=True, **spec):
+    """With `package`, a framework's environment finds this checkout's jupyter_gpumem."""
+    folder = Path(machine.env()["JUPYTER_DATA_DIR"], "kernels", name)
+    folder.mkdir(parents=True, exist_ok=True)
+    defaults = {
+        "argv": [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": name,
+        "language": "python",
+        "env": {"PYTHONPATH": str(ROOT)} if package else {},
+    }
+    (folder / "kernel.json").write_text(json.dumps(defaults | spec))
+
+
+class Server:
+    def __init__(self, machine, *arguments, app="jupyter_server", python=sys.executable, env=None):
+        self.machine = machine
+        self.root = machine.folder / "notebooks"
+        self.root.mkdir(exist_ok=True)
+        self._runtime = Path(machine.env()["JUPYTER_RUNTIME_DIR"])
+        self._clients = []
+        self._log = machine.folder / f"server-{id(self)}.log"
+        command = [
+            *(python, "-m", app, "--allow-root", "--no-browser", "--ServerApp.ip=127.0.0.1"),
+            *("--ServerApp.port=0", f"--ServerApp.root_dir={self.root}"),
+            *(f"--IdentityProvider.token={TOKEN}", *arguments),
+        ]
+        with self._log.open("w") as log:
+            self.process = machine.spawn(command, env=env, stdout=log, stderr=subprocess.STDOUT)
+        self.url = wait_for(self._url, 90)
+        self.http = requests.Session()
+        self.http.trust_env = False
+        self.http.headers["Authorization"] = f"token {TOKEN}"
+
+    def _url(self):
+        assert self.process.poll() is None, self.log()
+        info = self._runtime / f"jpserver-{self.process.pid}.json"
+        return (
+            "is running at" in self.log() and info.exists() and json.loads(info.read_text())["url"]
+        )
+
+    def log(self):
+        return self._log.read_text()
+
+    def request(self, method, path, body=None, **options):
+        return self.http.request(method, self.url + path, json=body, timeout=60, **options)
+
+    def api(self, method, path, body=None):
+        response = self.request(method, path, body)
+        assert response.ok, response.text
+        return response.json() if response.content else None
+
+    def snapshot(self):
+        return self.api("GET", "gpumem/snapshot?fresh=1")
+
+    def holder(self, name):
+        return next((each for each in self.snapshot()["holders"] if each["name"] == name), None)
+
+    def act(self, holder, action, body=None):
+        method = "GET" if action == "why" else "POST"
+        return self.request(method, f"gpumem/holders/{holder['id']}/{action}", body)
+
+    def start_session(self, path, kernel="python3"):
+        body = {
+            "path": path,
+            "name": Path(path).name,
+            "type": "notebook",
+            "kernel": {"name": kernel},
+        }
+        return self.api("POST", "api/sessions", body)
+
+    def connect(self, kernel_id):
+        kernel = Kernel(self._runtime / f"kernel-{kernel_id}.json")
+        kernel.id = kernel_id
+        self._clients.append(kernel)
+        return kernel
+
+    def open(self, path, kernel="python3"):
+        """Start a notebook's kernel, and return a client of it."""
+        return self.connect(self.start_session(path, kernel)["kernel"]["id"])
+
+    def close(self):
+        for client in self._clients:
+            client.close()
+        self.http.close()
