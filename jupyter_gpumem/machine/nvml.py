@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from . import system
 from .readings import DeviceReading, DriverReading, Problem
 
 _NOT_SUPPORTED, _INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND = 3, 7, 13
@@ -69,6 +70,7 @@ class Driver:
         self._enumerated: dict[int, float] = {}
         self._version: str | None = None
         self._cuda_version: int | None = None
+        self._node_folder = "/dev"
 
     def read(self) -> DriverReading:
         try:
@@ -79,7 +81,9 @@ class Driver:
             return DriverReading(time.time(), problem=_start_problem(error))
         devices = tuple(reading for index in range(count) for reading in self._read_gpu(index))
         problem = None if count else Problem("no-gpu", "The NVIDIA driver finds no GPU.")
-        return DriverReading(time.time(), devices, problem, self._version, self._cuda_version)
+        return DriverReading(
+            time.time(), devices, problem, self._version, self._cuda_version, self._node_folder
+        )
 
     def _start(self) -> None:
         """Initialise once, and never shut down: other libraries share the reference count."""
@@ -91,6 +95,7 @@ class Driver:
         version = _optional(pynvml.nvmlSystemGetDriverVersion)
         self._version = version and _text(version)
         self._cuda_version = _optional(lambda: pynvml.nvmlSystemGetCudaDriverVersion())
+        self._node_folder = system.node_folder()
         self._nvml = pynvml
 
     def _read_gpu(self, index: int) -> list[DeviceReading]:
@@ -162,8 +167,8 @@ class Driver:
                 memory = None
         if memory is not None and memory.total:
             return memory.total, getattr(memory, "reserved", None), memory.free, False
-        system = psutil.virtual_memory()
-        return system.total, None, system.available, True
+        ram = psutil.virtual_memory()
+        return ram.total, None, ram.available, True
 
     def _processes(self, call: str, handle: Any) -> dict[int, int | None]:
         # The list can outgrow the binding's buffer, and an old driver has only the second version.

@@ -43,10 +43,10 @@ class _Entry:
                 self.working = stat.cpu_seconds - cpu > _WORKING_LOAD * (now - then)
             self.measured = now, stat.cpu_seconds
 
-    def read_nodes(self, pid: int, *, again: bool = False) -> None:
-        activity = self.stat.cpu_seconds, self.stat.page_faults
+    def read_nodes(self, pid: int, folder: str, *, again: bool = False) -> None:
+        activity = self.stat.cpu_seconds, self.stat.page_faults, folder
         if again or activity != self.nodes_read_at:  # what has not run has opened nothing
-            self.nodes, self.nodes_read_at = system.gpu_nodes(pid), activity
+            self.nodes, self.nodes_read_at = system.gpu_nodes(pid, folder), activity
 
     @property
     def has_cuda(self) -> bool:
@@ -80,7 +80,7 @@ class Scanner:
                 self._scanned, self.scans = now, self.scans + 1
             else:
                 self._refresh(self._table.processes, now, everything=False)
-            self._table = self._build(listed, kernels, unexplained=unexplained)
+            self._table = self._build(listed, kernels, reading.node_folder, unexplained=unexplained)
             self._asked = asked
         return self._table
 
@@ -104,7 +104,7 @@ class Scanner:
         return self._entries.get(pid)
 
     def _build(
-        self, listed: frozenset[int], kernels: frozenset[int], *, unexplained: bool
+        self, listed: frozenset[int], kernels: frozenset[int], folder: str, *, unexplained: bool
     ) -> ProcessTable:
         threads = {
             pid: process
@@ -115,14 +115,14 @@ class Scanner:
         for pid in users:
             entry = self._entry(pid)
             if entry and not entry.has_cuda:
-                entry.read_nodes(pid, again=True)
+                entry.read_nodes(pid, folder, again=True)
             if entry and entry.has_cuda:
                 self._owners[pid] = entry.stat.lineage
             elif not entry or entry.nodes == frozenset():  # dead, or a number from another host
                 unexplained = True
         if unexplained:
             for pid, entry in self._entries.items():
-                entry.read_nodes(pid)
+                entry.read_nodes(pid, folder)
         users.update(pid for pid, entry in self._entries.items() if entry.has_cuda)
         processes = self._related(users | kernels)
         lineages = {process.lineage for process in processes.values()}

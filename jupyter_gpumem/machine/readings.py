@@ -45,6 +45,7 @@ class DriverReading:
     problem: Problem | None = None
     version: str | None = None
     cuda_version: int | None = None  # 13000 is 13.0
+    node_folder: str = "/dev"
 
     def pids(self) -> frozenset[int]:
         return frozenset().union(*(device.processes for device in self.devices))

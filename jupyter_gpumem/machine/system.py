@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Hashable
+from stat import S_ISCHR
 from typing import NamedTuple
 
 import psutil
@@ -16,7 +17,7 @@ HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 _TICKS, _PAGE = (os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")) if HAS_PROC else (1, 1)
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
-_NODE = re.compile(r"/dev/(nvidia[\w-]*|dxg)$")
+_NODE = re.compile(r"(.*/dev)/(nvidia[\w-]*|dxg)(?: \(deleted\))?")
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*w?(\.exe)?|(ba|da|z)?sh|node|julia|Rscript", re.I)
 _CONNECTION = re.compile(r"[^\s/\\='\"]*\.json")
 
@@ -121,8 +122,8 @@ def process_of_thread(pid: int) -> int:
     return pid
 
 
-def gpu_nodes(pid: int) -> frozenset[str] | None:
-    """The GPU device nodes that a process has open; None if we may not know."""
+def _node_links(pid: int) -> list[tuple[str, str, str]] | None:
+    """The descriptor, folder and name of each open file that is named like a GPU's node."""
     if not HAS_PROC:
         return None
     try:
@@ -133,17 +134,44 @@ def gpu_nodes(pid: int) -> frozenset[str] | None:
             descriptors = os.listdir(folder)
     except OSError:
         return None
-    nodes = set()
+    links = []
     for descriptor in descriptors:
         try:
-            match = _NODE.search(os.readlink(f"{folder}/{descriptor}"))
+            target = os.readlink(f"{folder}/{descriptor}")
         except PermissionError:
             return None
         except OSError:  # closed just now
             continue
-        if match:
-            nodes.add(match[1])
-    return frozenset(nodes)
+        if "/dev/" in target and (match := _NODE.fullmatch(target)):
+            links.append((f"{folder}/{descriptor}", match[1], match[2]))
+    return links
+
+
+def node_folder() -> str:
+    """Where the driver that this process has loaded keeps its device nodes."""
+    return next((folder for _, folder, _ in _node_links(os.getpid()) or ()), "/dev")
+
+
+def gpu_nodes(pid: int, folder: str) -> frozenset[str] | None:
+    """The nodes of that driver that a process has open; None if we may not know.
+
+    A file that merely has such a name is none. A real node counts under a chroot's path too.
+    """
+    links = _node_links(pid)
+    if links is None:
+        return None
+    return frozenset(
+        name
+        for descriptor, place, name in links
+        if place == folder or (folder == "/dev" and _is_a_device(descriptor))
+    )
+
+
+def _is_a_device(path: str) -> bool:
+    try:
+        return S_ISCHR(os.stat(path).st_mode)
+    except OSError:
+        return False
 
 
 def _pid_namespace(pid: int | str) -> str | None:
