@@ -1,16 +1,21 @@
 """The live widget.
 
 Its view talks to the server extension where there is one. Otherwise it sends the same requests
-over the comm. The kernel only ever answers: a timer here would keep it from being culled.
+over the comm, and the kernel sends pictures while cells run. Never on a timer while it is idle:
+each message counts as activity, and would keep it from being culled.
 """
 
 from __future__ import annotations
 
+import contextlib
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
 import anywidget
 import traitlets
+from IPython.core.getipython import get_ipython
 
 from ..machine.snapshot import Holder, anonymous, find
 from ..overview import kill
@@ -20,18 +25,58 @@ from . import api, here
 # JupyterLab shows this type as the widget while its kernel lives, and as the table afterwards.
 MIME_TYPE = "application/vnd.jupyter-gpumem.watch+json"
 _OWN_ACTIONS = ("free", "limit", "why")
+_PUSH_SECONDS = 1.0
+
+
+class _Feed:
+    """One thread that keeps widgets current during each cell, and once after it."""
+
+    def __init__(self) -> None:
+        self._widgets: set[Watch] = set()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def follow(self, widget: Watch, *, on: bool) -> None:
+        shell = get_ipython()
+        if not on or getattr(shell, "kernel", None) is None:
+            self._widgets.discard(widget)
+            return
+        self._widgets.add(widget)
+        if shell and self._thread is None:
+            shell.events.register("pre_run_cell", lambda _: self._wake.set())
+            self._wake.set()
+            self._thread = threading.Thread(target=self._push, name="gpumem-widget", daemon=True)
+            self._thread.start()
+
+    def _push(self) -> None:
+        turns = here.session().turns
+        while self._wake.wait():
+            time.sleep(_PUSH_SECONDS)
+            self._wake.clear()
+            if turns.busy:
+                self._wake.set()
+            with contextlib.suppress(Exception):  # it would be printed into the user's cell
+                widgets = [widget for widget in list(self._widgets) if widget.comm]
+                picture = _picture() if widgets else {}
+                for widget in widgets:
+                    widget._snapshot = picture
+
+
+_feed = _Feed()
 
 
 class Watch(anywidget.AnyWidget):
     _esm = Path(__file__).parent.parent / "static" / "widget.js"
     _css = Path(__file__).parent.parent / "static" / "widget.css"
 
-    # The first picture, and the last that an export with widget state has.
+    # What the view shows where it has no server to ask.
     _snapshot = traitlets.Dict().tag(sync=True)
 
     def __init__(self) -> None:
         super().__init__(_snapshot=_picture())
         self.on_msg(self._answer)
+        # From the start, since a view can say that it has a server only once the cells have run.
+        _feed.follow(self, on=True)
 
     def __repr__(self) -> str:
         return repr(api.snapshot())
@@ -43,6 +88,8 @@ class Watch(anywidget.AnyWidget):
         return data | static, metadata
 
     def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
+        if request["action"] == "follow":
+            _feed.follow(self, on=request["body"]["on"])
         try:
             reply = _respond(request)
         except (ValueError, kill.RefusedError) as error:
@@ -67,7 +114,7 @@ def _as_seen_over_the_comm(holder: Holder) -> Holder:
 
 def _respond(request: dict[str, Any]) -> dict[str, Any]:
     action, body = request["action"], request.get("body", {})
-    if action == "snapshot":
+    if action in ("snapshot", "follow"):
         return _picture(thorough=body.get("fresh") is True)
     holder = find(here.monitor().snapshot(), request["holder"])
     if holder is None or action not in _as_seen_over_the_comm(holder).actions:

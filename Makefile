@@ -1,0 +1,49 @@
+# Each target does its own set-up. It needs Linux, Python 3.10+, Node.js 20.19+ and a C compiler.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+JOBS ?= 2
+export PATH := $(BIN):$(PATH)
+
+FRONT_END := $(shell find labextension/src labextension/style labextension/schema -type f)
+
+.PHONY: demo test test-frameworks lint bench dev browser
+
+demo: dev
+	$(BIN)/python -m scripts.demo $(ARGS)
+
+test: lint browser
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "not frameworks" $(ARGS)
+
+test-frameworks: dev browser
+	$(BIN)/python -m scripts.environments
+	$(BIN)/pytest -n $(if $(GPUMEM_REAL_GPU),0,$(JOBS)) --dist worksteal -m frameworks $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	cd labextension && npm run check
+
+bench: dev
+	$(BIN)/python -m benchmarks
+
+dev: .venv/installed
+
+.venv/tools: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+labextension/node_modules/.package-lock.json: labextension/package-lock.json
+	cd labextension && npm ci
+
+# An editable install copies the lab extension, so a change to it needs another.
+.venv/installed: .venv/tools labextension/node_modules/.package-lock.json $(FRONT_END)
+	$(BIN)/python -m pip install --quiet --editable ".[lab]"
+	touch $@
+
+browser: dev
+	@{ command -v chromium || command -v google-chrome; } >/dev/null \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -q && apt-get install -qy chromium; } \
+	  || $(BIN)/playwright install chromium

@@ -1,0 +1,43 @@
+import type { Action, Answer, Snapshot } from './types';
+
+/** Where snapshots come from and actions go: the server, or a widget's kernel. */
+export interface Backend {
+  snapshot(fresh: boolean): Promise<Snapshot>;
+  act(holderId: string, action: Action, body?: object): Promise<Answer>;
+}
+
+export type Failure = 'forbidden' | 'missing' | 'unreachable';
+
+export class BackendError extends Error {
+  constructor(readonly failure: Failure) {
+    super(failure);
+  }
+}
+
+const SNAPSHOT_TIMEOUT_MS = 15_000;
+
+/** `send` makes an authenticated request for a path under the server's base URL. */
+export function restBackend(send: (path: string, init: RequestInit) => Promise<Response>): Backend {
+  return {
+    async snapshot(fresh) {
+      const path = `gpumem/snapshot?no_track_activity=1${fresh ? '&fresh=1' : ''}`;
+      const response = await send(path, { signal: AbortSignal.timeout(SNAPSHOT_TIMEOUT_MS) });
+      if (response.ok) return (await response.json()) as Snapshot;
+      if (response.status === 401 || response.status === 403) throw new BackendError('forbidden');
+      throw new BackendError(response.status === 404 ? 'missing' : 'unreachable');
+    },
+
+    async act(holderId, action, body = {}) {
+      const path = `gpumem/holders/${encodeURIComponent(holderId)}/${action}`;
+      try {
+        const response = await (action === 'why'
+          ? send(`${path}?no_track_activity=1`, {})
+          : send(path, { method: 'POST', body: JSON.stringify(body) }));
+        const answer = (await response.json()) as Answer;
+        return response.ok ? answer : { ...answer, status: 'refused' };
+      } catch {
+        return { status: 'refused', message: 'The server did not answer.' };
+      }
+    },
+  };
+}

@@ -1,0 +1,93 @@
+import {
+  ILayoutRestorer,
+  type JupyterFrontEnd,
+  type JupyterFrontEndPlugin,
+} from '@jupyterlab/application';
+import { ICommandPalette } from '@jupyterlab/apputils';
+import { INotebookTracker } from '@jupyterlab/notebook';
+import { ServerConnection } from '@jupyterlab/services';
+import { ISettingRegistry } from '@jupyterlab/settingregistry';
+import { IStatusBar } from '@jupyterlab/statusbar';
+import { Actions, type Host } from './actions';
+import { restBackend } from './backend';
+import { addCommands } from './lab/commands';
+import { confirm } from './lab/dialog';
+import { Sidebar } from './lab/sidebar';
+import { Alerts, StatusItem } from './lab/status';
+import { renderWatchOutputs } from './lab/watch';
+import { Store } from './store';
+
+const ID = 'jupyter-gpumem:plugin';
+
+interface Settings {
+  interval: number;
+  threshold: number;
+  background: boolean;
+}
+
+function activate(
+  app: JupyterFrontEnd,
+  notebooks: INotebookTracker,
+  registry: ISettingRegistry,
+  palette: ICommandPalette | null,
+  statusBar: IStatusBar | null,
+  restorer: ILayoutRestorer | null,
+): void {
+  const server = app.serviceManager.serverSettings;
+  const store = new Store(
+    restBackend((path, init) => ServerConnection.makeRequest(server.baseUrl + path, init, server)),
+  );
+  const host: Host = {
+    confirm,
+    isCurrent: holder =>
+      holder.kernel_id === notebooks.currentWidget?.sessionContext.session?.kernel?.id,
+    open: path => void app.commands.execute('docmanager:open', { path }),
+  };
+  const services = { store, host, actions: new Actions(store, host) };
+
+  const sidebar = new Sidebar(services);
+  app.shell.add(sidebar, 'left', { rank: 250 });
+  restorer?.add(sidebar, sidebar.id);
+  const show = (): void => app.shell.activateById(sidebar.id);
+  addCommands(app, palette, services, show);
+
+  const item = new StatusItem(show);
+  const alerts = new Alerts(show);
+  statusBar?.registerStatusItem(ID, { item, align: 'left', rank: 3 });
+  notebooks.widgetAdded.connect((_, panel) => renderWatchOutputs(panel.content.rendermime));
+
+  void registry.load(ID).then(stored => {
+    const settings = (): Settings => stored.composite as unknown as Settings;
+    store.subscribe(() => {
+      const { snapshot, failure } = store;
+      const threshold = settings().threshold / 100;
+      const holder = snapshot?.holders.find(each => host.isCurrent(each));
+      item.setHidden(!(settings().background && holder && snapshot?.devices.length));
+      if (snapshot && holder)
+        item.display(snapshot, holder, snapshot.stale || !!failure, threshold);
+      if (snapshot) alerts.check(snapshot, threshold);
+    });
+    const follow = (): void => {
+      store.setWatching(item, settings().background && notebooks.currentWidget !== null);
+      store.changed();
+    };
+    const configure = (): void => {
+      store.setInterval(settings().interval);
+      follow();
+    };
+    notebooks.currentChanged.connect(follow);
+    stored.changed.connect(configure);
+    configure();
+  });
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: ID,
+  description: 'Shows GPU memory by notebook, and frees, limits and stops what holds it.',
+  autoStart: true,
+  requires: [INotebookTracker, ISettingRegistry],
+  optional: [ICommandPalette, IStatusBar, ILayoutRestorer],
+  activate,
+};
+
+export default plugin;

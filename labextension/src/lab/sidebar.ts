@@ -1,0 +1,29 @@
+import { Widget } from '@lumino/widgets';
+import { mount } from '../view';
+import type { Services } from '../view/parts';
+import { gpuIcon } from './icon';
+
+export class Sidebar extends Widget {
+  constructor(private readonly services: Services) {
+    super();
+    this.id = 'gpumem-sidebar';
+    this.title.icon = gpuIcon;
+    this.title.caption = 'GPU Memory';
+    this.addClass('gpumem-sidebar');
+    this.node.setAttribute('role', 'region');
+    this.node.setAttribute('aria-label', 'GPU Memory');
+    this.node.tabIndex = -1;
+    const heading = this.node.appendChild(document.createElement('h2'));
+    heading.textContent = 'GPU Memory';
+    mount(this.node.appendChild(document.createElement('div')), services);
+    // Not onAfterShow and onAfterHide, which miss some of the ways in which a side panel closes.
+    new IntersectionObserver(entries =>
+      services.store.setWatching(this, entries.at(-1)?.isIntersecting ?? false),
+    ).observe(this.node);
+  }
+
+  protected onActivateRequest(): void {
+    this.node.focus();
+    void this.services.store.refresh();
+  }
+}

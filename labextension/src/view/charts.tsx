@@ -1,0 +1,78 @@
+import type { JSX } from 'preact';
+import { formatBytes } from '../format';
+import { HISTORY_SECONDS, type Point } from '../store';
+import type { Use } from '../types';
+
+export interface Segment {
+  key: string;
+  label: string;
+  bytes: number;
+  paint: string;
+}
+
+export function paintOf(colour: number | undefined): string {
+  return `gpumem-paint-${colour ?? 0}`;
+}
+
+function percent(bytes: number, total: number): string {
+  return `${Math.min(100, (100 * bytes) / total)}%`;
+}
+
+/** The whole GPU. What no segment covers is free. */
+export function StackedBar(props: { segments: Segment[]; free: number }): JSX.Element {
+  const free = { key: 'free', label: 'free', bytes: props.free, paint: 'gpumem-paint-free' };
+  const segments = [...props.segments, free].filter(segment => segment.bytes > 0);
+  const titles = segments.map(({ label, bytes }) => `${label}: ${formatBytes(bytes)}`);
+  return (
+    <div class="gpumem-stack" role="img" aria-label={titles.join(', ')}>
+      {segments.map(({ key, bytes, paint }, position) => (
+        <span key={key} class={paint} style={{ flexGrow: bytes / 1e6 }} title={titles[position]} />
+      ))}
+    </div>
+  );
+}
+
+/** One holder's share of the GPU: its cache is pale, and its limit is a mark. */
+export function UseBar(props: { use: Use; total: number; paint: string }): JSX.Element {
+  const { use, total, paint } = props;
+  const cached = Math.min(use.cached ?? 0, use.bytes ?? 0);
+  return (
+    <div class="gpumem-bar" aria-hidden="true">
+      <span class={paint} style={{ width: percent((use.bytes ?? 0) - cached, total) }} />
+      <span class={`${paint} gpumem-cached`} style={{ width: percent(cached, total) }} />
+      {use.limit !== null && (
+        <span
+          class="gpumem-limit-mark"
+          style={{ left: percent(use.limit, total) }}
+          title={`Limit: ${formatBytes(use.limit)}`}
+        />
+      )}
+    </div>
+  );
+}
+
+export function History({ points }: { points: Point[] }): JSX.Element {
+  const first = points[0];
+  const last = points.at(-1);
+  const line = points.map(
+    ({ time, fullness }) =>
+      `${(HISTORY_SECONDS - (last?.time ?? 0) + time).toFixed(1)},${(98 - 96 * fullness).toFixed(1)}`,
+  );
+  const start = HISTORY_SECONDS - (last?.time ?? 0) + (first?.time ?? 0);
+  const shares = [first, last].map(point => `${Math.round(100 * (point?.fullness ?? 0))}%`);
+  const label = `Memory over the last ${HISTORY_SECONDS / 60} minutes: ${shares.join(' to ')}`;
+  return (
+    <div class="gpumem-history" title={label}>
+      <svg
+        viewBox={`0 0 ${HISTORY_SECONDS} 100`}
+        preserveAspectRatio="none"
+        role="img"
+        aria-label={label}
+      >
+        <polygon points={`${start},100 ${line.join(' ')} ${HISTORY_SECONDS},100`} />
+        <polyline points={line.join(' ')} />
+      </svg>
+      <span aria-hidden="true">{HISTORY_SECONDS / 60} min</span>
+    </div>
+  );
+}

@@ -1,0 +1,134 @@
+/** The one view, for the sidebar and the widget. It knows nothing of JupyterLab but its theme. */
+
+import { type JSX, render } from 'preact';
+import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
+import { stoppableStrays } from '../actions';
+import type { Failure } from '../backend';
+import { count, formatDuration } from '../format';
+import { holdStill, type Layout, layOut } from './layout';
+import { Button, Outcome, type Services, ServicesContext } from './parts';
+import { SectionView } from './section';
+
+const FAILURES: Record<Failure, [string, string]> = {
+  forbidden: ['Not permitted', 'This account may not read the server’s kernels.'],
+  missing: [
+    'The server extension is off',
+    'Restart Jupyter after installing. “jupyter gpumem doctor” checks the rest.',
+  ],
+  unreachable: ['The server is not answering', 'Trying again…'],
+};
+
+/** Show the view in an element, and return what removes it. */
+export function mount(element: HTMLElement, services: Services): () => void {
+  render(
+    <ServicesContext.Provider value={services}>
+      <View />
+    </ServicesContext.Provider>,
+    element,
+  );
+  return () => render(null, element);
+}
+
+function View(): JSX.Element {
+  const { store, actions } = useContext(ServicesContext);
+  const { snapshot, failure, announcement } = store;
+  const [, setTurn] = useState(0);
+  const [pointedAt, setPointedAt] = useState(false);
+  const root = useRef<HTMLDivElement>(null);
+  const shown = useRef<Layout | null>(null);
+  useLayoutEffect(() => store.subscribe(() => setTurn(turn => turn + 1)), [store]);
+
+  // Moving a row in the document takes the focus from it.
+  const focused = document.activeElement;
+  useLayoutEffect(() => {
+    const lost = document.activeElement === document.body && root.current?.contains(focused);
+    if (lost && focused instanceof HTMLElement) focused.focus({ preventScroll: true });
+  });
+
+  const layout = (shown.current =
+    snapshot &&
+    (pointedAt && shown.current ? holdStill(shown.current, snapshot) : layOut(snapshot)));
+  const outdated = failure !== null || snapshot?.stale === true;
+  const [headline, advice] = failure ? FAILURES[failure] : [];
+
+  return (
+    <div
+      ref={root}
+      class="gpumem-view"
+      onPointerOver={({ target, pointerType }) =>
+        setPointedAt(pointerType !== 'touch' && !!(target as Element).closest('.gpumem-section ul'))
+      }
+      onPointerLeave={() => setPointedAt(false)}
+    >
+      {!layout && (
+        <div class="gpumem-empty" role="status">
+          <strong>{headline ?? 'Looking for GPUs…'}</strong>
+          <p class="gpumem-quiet">{advice}</p>
+        </div>
+      )}
+      {layout && <Callouts layout={layout} />}
+      <div class={outdated ? 'gpumem-outdated' : undefined}>
+        {layout?.sections.map(section => (
+          <SectionView key={section.key} section={section} />
+        ))}
+      </div>
+      {layout?.sections.length === 0 && (
+        <p class="gpumem-empty gpumem-quiet">No kernel is running.</p>
+      )}
+      {/* At the foot, where appearing moves no row. */}
+      <div class="gpumem-foot" role="status">
+        {snapshot && failure && (
+          <p class="gpumem-notice gpumem-bad">
+            <strong>{headline}.</strong> These are the last figures. {advice}
+          </p>
+        )}
+        {!failure && snapshot?.stale && snapshot.devices.length > 0 && (
+          <p class="gpumem-notice gpumem-warning">
+            <strong>Stale.</strong>{' '}
+            <span aria-live="off">These figures are {formatDuration(snapshot.age)} old.</span>
+          </p>
+        )}
+        {announcement && <Outcome answer={announcement} onDismiss={() => actions.announce(null)} />}
+      </div>
+      {snapshot && !store.polls && (
+        <p class="gpumem-as-of gpumem-quiet">
+          As of {new Date(snapshot.time * 1000).toLocaleString()}. Without the server extension,
+          this updates only when cells run.{' '}
+          <Button onClick={() => store.refresh(true)}>Refresh</Button>
+        </p>
+      )}
+    </div>
+  );
+}
+
+function Callouts({ layout }: { layout: Layout }): JSX.Element {
+  const { store, actions } = useContext(ServicesContext);
+  const found = [
+    layout.strays > 0 && count(layout.strays, 'stray'),
+    layout.unused > 0 && count(layout.unused, 'unused kernel'),
+  ].filter(Boolean);
+  const stoppable = stoppableStrays(store.snapshot).length > 0;
+  return (
+    <>
+      {layout.notices.map(notice => (
+        <p key={notice} class="gpumem-notice gpumem-plain">
+          {notice}
+        </p>
+      ))}
+      {found.length > 0 && (
+        <div class="gpumem-notice gpumem-warning gpumem-callout">
+          <span>{found.join(', ')}</span>
+          {layout.strays > 0 && (
+            <Button
+              danger
+              unavailable={stoppable ? undefined : 'none of them can be stopped from here'}
+              onClick={() => actions.stopStrays()}
+            >
+              Stop strays
+            </Button>
+          )}
+        </div>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,87 @@
+import { type ComponentChildren, createContext, type JSX } from 'preact';
+import type { Actions, Host, Question } from '../actions';
+import type { Store } from '../store';
+import type { Answer } from '../types';
+
+export interface Services {
+  store: Store;
+  actions: Actions;
+  host: Host;
+}
+
+export const ServicesContext = createContext(null as unknown as Services);
+
+interface ButtonProps {
+  label?: string;
+  /** Why it cannot be used. It stays focusable, so that a keyboard can reach the reason. */
+  unavailable?: string;
+  danger?: boolean;
+  expanded?: boolean;
+  onClick: () => unknown;
+  children: ComponentChildren;
+}
+
+export function Button(props: ButtonProps): JSX.Element {
+  const { label, unavailable, danger, expanded, onClick, children } = props;
+  return (
+    <button
+      type="button"
+      class={`gpumem-button${danger ? ' gpumem-danger' : ''}`}
+      aria-label={label}
+      aria-expanded={expanded}
+      aria-disabled={unavailable !== undefined}
+      title={unavailable === undefined ? label : `Unavailable: ${unavailable}`}
+      onClick={() => unavailable === undefined && void onClick()}
+    >
+      {children}
+    </button>
+  );
+}
+
+export function sentence(text: string): string {
+  const start = /^[a-z]+ /.test(text) ? text.charAt(0).toUpperCase() + text.slice(1) : text;
+  return /[.?…]$/.test(start) ? start : `${start}.`;
+}
+
+interface OutcomeProps {
+  answer: Answer;
+  onDismiss: () => void;
+  children?: ComponentChildren;
+}
+
+/** Green only if memory really came back. */
+export function Outcome({ answer, onDismiss, children }: OutcomeProps): JSX.Element {
+  const tone = answer.status === 'refused' ? 'bad' : answer.freed ? 'good' : 'plain';
+  return (
+    <div class={`gpumem-notice gpumem-outcome gpumem-${tone}`}>
+      <div>
+        <p>{sentence(answer.message)}</p>
+        {answer.notes?.map(note => (
+          <p key={note} class="gpumem-quiet">
+            {note}
+          </p>
+        ))}
+        {children}
+      </div>
+      <button type="button" class="gpumem-dismiss" aria-label="Dismiss" onClick={onDismiss} />
+    </div>
+  );
+}
+
+export function QuestionBody({ question }: { question: Question }): JSX.Element {
+  return (
+    <div class="gpumem-question">
+      <ul>
+        {question.items.map(({ name, facts }, position) => (
+          <li key={position}>
+            <strong>{name}</strong>
+            <span class="gpumem-quiet">{facts}</span>
+          </li>
+        ))}
+      </ul>
+      {question.consequences.map(line => (
+        <p key={line}>{line}</p>
+      ))}
+    </div>
+  );
+}

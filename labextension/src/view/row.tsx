@@ -1,0 +1,190 @@
+import type { JSX } from 'preact';
+import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
+import { formatBytes, formatPids, formatState } from '../format';
+import type { Action, Answer, Device, Holder, Use } from '../types';
+import { paintOf, UseBar } from './charts';
+import { Details } from './details';
+import type { Row } from './layout';
+import { Button, Outcome, sentence, ServicesContext } from './parts';
+
+function summary(holder: Holder, use: Use | undefined): string {
+  if (use && use.allocated !== null) {
+    const cached = use.cached === null ? '' : ` · ${formatBytes(use.cached)} cached`;
+    return `${formatBytes(use.allocated)} in use${cached}`;
+  }
+  const user = holder.foreign && holder.user ? `${holder.user} · ` : '';
+  if (holder.pids.length > 2) return `${user}${holder.pids.length} processes`;
+  return holder.pids.length > 0 ? user + formatPids(holder.pids) : '';
+}
+
+function amount(holder: Holder, use: Use | undefined, device: Device | null): string {
+  if (use?.source === 'unattributed') return `≤ ${formatBytes(device?.unattributed ?? null)}`;
+  if (device) return formatBytes(use?.bytes ?? null);
+  return holder.pids.length > 0 ? `${formatBytes(holder.host_bytes)} RAM` : 'unknown';
+}
+
+export function HolderRow({ row, device }: { row: Row; device: Device | null }): JSX.Element {
+  const { store, actions, host } = useContext(ServicesContext);
+  const { holder, gone } = row;
+  const { name, path } = holder;
+  const [expanded, setExpanded] = useState(false);
+  const [editing, setEditing] = useState(false);
+  const element = useRef<HTMLLIElement>(null);
+  const use = holder.devices[device?.uuid ?? ''];
+  const paint =
+    holder.stray && !use?.bytes ? 'gpumem-paint-nobody' : paintOf(store.colours.get(holder.id));
+  const answer = store.answers.get(holder.id);
+  const current = host.isCurrent(holder);
+  const tag = holder.stray ? 'stray' : ['unused', 'detached'].find(each => each === holder.state);
+  const remarks = [
+    holder.stray,
+    holder.note,
+    use?.source === 'framework' && 'The framework’s own figure, without the context.',
+  ].filter(Boolean);
+
+  const button = (action: Action, text: string, onClick: () => unknown): JSX.Element | null => {
+    const offered = holder.actions.includes(action);
+    // Of what a holder cannot do, only a managed kernel's is worth a button that says why.
+    if (!offered && !(holder.unavailable[action] && holder.kernel_id)) return null;
+    const reason = gone ? 'it is gone' : store.failure ? 'no answer from the server' : undefined;
+    return (
+      <Button
+        label={`${text}: ${name}`}
+        danger={action === 'stop'}
+        expanded={action === 'limit' ? editing : undefined}
+        unavailable={offered ? reason : holder.unavailable[action]}
+        onClick={onClick}
+      >
+        {text}
+      </Button>
+    );
+  };
+  const closeEditor = (): void => {
+    setEditing(false);
+    element.current?.querySelector<HTMLElement>('.gpumem-buttons [aria-expanded]')?.focus();
+  };
+
+  return (
+    <li
+      ref={element}
+      class={`gpumem-row${gone ? ' gpumem-gone' : ''}`}
+      aria-current={current || undefined}
+      aria-label={name}
+    >
+      <div class={`gpumem-line${device ? '' : ' gpumem-off-gpu'}`}>
+        <div class="gpumem-title">
+          <button
+            type="button"
+            class="gpumem-caret"
+            aria-label={`Details: ${name}`}
+            aria-expanded={expanded}
+            onClick={() => setExpanded(!expanded)}
+          />
+          {path && host.open ? (
+            <button
+              type="button"
+              class="gpumem-name"
+              title={`Open ${path}`}
+              onClick={() => host.open?.(path)}
+            >
+              {name}
+            </button>
+          ) : (
+            <span class="gpumem-name" title={name}>
+              {name}
+            </span>
+          )}
+          {tag && <span class="gpumem-tag">{tag}</span>}
+        </div>
+        <span class="gpumem-amount">{amount(holder, use, device)}</span>
+        {device?.total && (
+          <UseBar
+            use={use ?? { bytes: 0, source: 'driver', allocated: 0, cached: 0, limit: null }}
+            total={device.total}
+            paint={paint}
+          />
+        )}
+        <span class={`gpumem-state gpumem-quiet${holder.state === 'busy' ? ' gpumem-busy' : ''}`}>
+          {gone ? 'gone' : formatState(holder)}
+        </span>
+        <div class="gpumem-tail">
+          <span class="gpumem-summary gpumem-quiet">{summary(holder, use)}</span>
+          <div class="gpumem-buttons">
+            {(device || holder.bytes === null) &&
+              button('free', 'Free', () => actions.free(holder))}
+            {store.snapshot?.devices.length !== 0 &&
+              button('limit', holder.limit ? `Limit ${holder.limit}` : 'Limit', () =>
+                setEditing(!editing),
+              )}
+            {button('restart', 'Restart', () => actions.end(holder, 'restart'))}
+            {button('stop', 'Stop', () => actions.end(holder, 'stop'))}
+          </div>
+        </div>
+      </div>
+      <div class="gpumem-below">
+        {remarks.length > 0 && <p class="gpumem-quiet">{remarks.join(' ')}</p>}
+        {holder.limit_problem && (
+          <p class="gpumem-notice gpumem-warning">
+            The limit is not in force. {sentence(holder.limit_problem)}
+          </p>
+        )}
+        {editing && <LimitEditor holder={holder} onClose={closeEditor} />}
+        <div role="status">{answer && <RowOutcome holder={holder} answer={answer} />}</div>
+        {expanded && <Details holder={holder} uuid={device?.uuid ?? null} />}
+      </div>
+    </li>
+  );
+}
+
+function RowOutcome({ holder, answer }: { holder: Holder; answer: Answer }): JSX.Element {
+  const { actions } = useContext(ServicesContext);
+  const kept = answer.kept ?? [];
+  return (
+    <Outcome answer={answer} onDismiss={() => actions.dismiss(holder)}>
+      {kept.length > 0 && (
+        <>
+          <p>Kept: {kept.map(each => `${each.label} (${formatBytes(each.bytes)})`).join(', ')}.</p>
+          <Button onClick={() => actions.freeAll(holder, kept)}>Drop these too…</Button>
+        </>
+      )}
+      {answer.needs_restart && holder.actions.includes('restart') && (
+        <Button onClick={() => actions.end(holder, 'restart')}>Restart the kernel…</Button>
+      )}
+    </Outcome>
+  );
+}
+
+function LimitEditor({ holder, onClose }: { holder: Holder; onClose: () => void }): JSX.Element {
+  const { actions } = useContext(ServicesContext);
+  const [text, setText] = useState(holder.limit ?? '');
+  const input = useRef<HTMLInputElement>(null);
+  useLayoutEffect(() => {
+    input.current?.focus();
+    input.current?.select();
+  }, []);
+
+  const submit = async (): Promise<void> => {
+    if ((await actions.limit(holder, text)).status !== 'refused') onClose();
+  };
+  return (
+    <form
+      class="gpumem-editor"
+      onSubmit={event => {
+        event.preventDefault();
+        void submit();
+      }}
+      onKeyDown={event => event.key === 'Escape' && onClose()}
+    >
+      <input
+        ref={input}
+        aria-label={`Limit for ${holder.name}`}
+        placeholder="70%, 8GB or off"
+        value={text}
+        onInput={event => setText(event.currentTarget.value)}
+      />
+      <button type="submit" class="gpumem-button">
+        Set
+      </button>
+    </form>
+  );
+}

@@ -1,0 +1,45 @@
+import shutil
+
+import pytest
+from playwright.sync_api import Error, expect, sync_playwright
+
+from tests.browser.lab import QUIET, Lab, write_settings
+from tests.support import missing
+
+_OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+_LAB = [
+    "--LabApp.expose_app_in_browser=True",
+    "--LabApp.extension_manager=readonly",
+    "--JupyterNotebookApp.expose_app_in_browser=True",
+]
+
+
+# For one test at a time: while it runs, Playwright occupies the thread's event loop.
+@pytest.fixture
+def page():
+    expect.set_options(timeout=45_000)
+    with sync_playwright() as playwright:
+        path = shutil.which("chromium") or shutil.which("google-chrome")
+        try:
+            browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE)
+        except Error as error:
+            missing(f"no Chromium: {error.message}")
+        page = browser.new_page(viewport={"width": 1400, "height": 860}, locale="en-GB")
+        page.set_default_timeout(60_000)
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def start_lab(page, start_server):
+    def start(machine, *arguments, app="jupyterlab", settings=None, **options):
+        write_settings(machine, QUIET | (settings or {}))
+        return Lab(page, start_server(machine, *_LAB, *arguments, app=app, **options))
+
+    return start

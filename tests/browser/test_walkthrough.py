@@ -1,0 +1,120 @@
+"""The main job from end to end, on the built wheel installed outside the checkout."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.lab import write_notebook
+from tests.support import MIB, ROOT
+from tests.support.server import add_kernelspec
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
+
+TAKE = """
+import os, time, torch
+total = torch.cuda.get_device_properties(0).total_memory
+def take(share):
+    return torch.empty(int(total * share), dtype=torch.uint8, device="cuda")
+"""
+FILL = "blocks = []\nwhile True:\n    blocks.append(take(0.01))"
+BUSY = "take(0.1)\nwhile not os.path.exists('finish'):\n    time.sleep(0.05)"
+
+
+def shown(size):
+    return f"{size / (1 << 30):.1f} GiB" if size >= 1024 * MIB else f"{size / MIB:.0f} MiB"
+
+
+def install(folder):
+    """The server's interpreter, and a folder with the package alone for a kernel's."""
+
+    def run(*command):
+        subprocess.run(command, check=True, cwd=folder)
+
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir=dist", ROOT)
+    (wheel,) = folder.glob("dist/*.whl")
+    python = folder / "venv" / "bin" / "python"
+    run(sys.executable, "-m", "venv", "venv")
+    run(python, "-m", "pip", "install", "--quiet", f"{wheel}[lab]")
+    run(python, "-m", "pip", "install", "--quiet", "--no-deps", "--target=package", wheel)
+    return python, folder / "package"
+
+
+def test_see_limit_free_and_stop(gpu, start_lab, python_with, tmp_path):
+    python, package = install(tmp_path)
+    add_kernelspec(gpu, "with-it", python_with("torch"), env={"PYTHONPATH": str(package)})
+    add_kernelspec(gpu, "without", python_with("torch"), package=False)
+    lab = start_lab(gpu, python=python)
+    load = "%load_ext jupyter_gpumem\n%gpumem limit 0.7"
+    cells = load, TAKE + "tiny = take(0.001)", "%gpumem", FILL, "del blocks[20:]\n%gpumem watch"
+    write_notebook(lab.server, "train.ipynb", *cells, kernel="with-it")
+    write_notebook(lab.server, "old.ipynb", TAKE + "data = take(0.1)", BUSY, kernel="without")
+    usable = gpu.gpus()[0]["usable"]
+
+    def held(name):
+        return sum(gpu.held(pid) for pid in lab.server.holder(name)["pids"])
+
+    # The sidebar is there with no further step.
+    lab.visit()
+    lab.show_sidebar()
+    view = lab.sidebar
+
+    # Under a limit, PyTorch grows on demand, and %gpumem marks this kernel.
+    lab.open("train.ipynb")
+    expect(lab.run(0)).to_contain_text("PyTorch: pending")
+    lab.run(1)
+    small = held("train.ipynb")
+    context = small - int(0.001 * usable)
+    assert 0 < small < 0.1 * usable
+    expect(view.amount("train.ipynb")).to_have_text(shown(small))
+    expect(lab.run(2)).to_contain_text(re.compile(f"train.ipynb{shown(small)}this kernel"))
+    expect(lab.run(3)).to_contain_text("your own limit of")
+    full = held("train.ipynb")
+    assert 0.67 * usable < full - context <= 0.7 * usable + 32 * MIB
+    expect(view.row("train.ipynb").locator(".gpumem-limit-mark")).to_be_visible()
+    lab.screenshot("walk-oom")
+
+    # A second notebook, whose environment lacks the package, can still allocate.
+    lab.open("old.ipynb")
+    lab.run(0)
+    settled = held("old.ipynb")
+    assert settled > 0.1 * usable
+    lab.start(1)
+    expect(view.row("old.ipynb")).to_contain_text(re.compile(r"busy.* [1-9][\d.]* .iB cached"))
+    cached = held("old.ipynb") - settled
+    expect(view.amount("old.ipynb")).to_have_text(shown(settled + cached))
+
+    # Free waits for the cell there.
+    view.button("Free", "old.ipynb").click()
+    expect(view.row("old.ipynb")).to_contain_text("Queued")
+    assert held("old.ipynb") == settled + cached
+    (lab.server.root / "finish").touch()
+    expect(view.row("old.ipynb")).to_contain_text(f"Freed {shown(cached)}.")
+    assert held("old.ipynb") == settled
+
+    # And in the widget it happens at once.
+    view.row("train.ipynb").get_by_role("button", name="train.ipynb", exact=True).click()
+    lab.wait_for_kernel("train.ipynb")
+    lab.run(4)
+    lab.widget.button("Free", "train.ipynb").click()
+    expect(lab.widget.row("train.ipynb")).to_contain_text("Freed")
+    left = held("train.ipynb")
+    assert full - left > 0.4 * usable
+    expect(lab.widget.row("train.ipynb")).to_contain_text(f"Freed {shown(full - left)}.")
+    view.button("Details", "train.ipynb").click()
+    expect(view.row("train.ipynb")).to_contain_text(re.compile(r"blocks\[\.\.\.\].*In 20 tensors"))
+    lab.screenshot("walk-free")
+
+    # A rename is followed, and Stop goes through the kernel manager.
+    sessions = {each["path"]: each["id"] for each in lab.server.api("GET", "api/sessions")}
+    lab.server.api("PATCH", f"api/sessions/{sessions['old.ipynb']}", {"path": "forgotten.ipynb"})
+    used = gpu.gpus()[0]["used"]
+    lab.page.mouse.move(900, 20)
+    view.button("Stop", "forgotten.ipynb").click()
+    lab.confirm("Stop")
+    expect(view.root).to_contain_text(f"The GPU got back {shown(settled)}.")
+    assert gpu.gpus()[0]["used"] == used - settled
+    assert [each["path"] for each in lab.server.api("GET", "api/sessions")] == ["train.ipynb"]
+    assert len(lab.server.api("GET", "api/kernels")) == 1

@@ -1,0 +1,98 @@
+import sys
+
+from playwright.sync_api import expect
+
+from tests.browser.lab import CUDA, write_notebook
+from tests.support import wait_for
+
+LOAD = CUDA + "a = take(724)\n%load_ext jupyter_gpumem"
+LONG_CELL = """
+import os, time
+b = take(1024)
+while not os.path.exists("finish"):
+    time.sleep(0.05)
+"""
+
+
+def watching(lab):
+    write_notebook(lab.server, "a.ipynb", LOAD, "%gpumem watch", LONG_CELL, "c = take(1024)")
+    lab.visit()
+    lab.open("a.ipynb")
+    lab.run(0)
+    lab.run(1)
+    expect(lab.widget.amount("a.ipynb")).to_have_text("1.0 GiB")
+    expect(lab.widget.row("a.ipynb")).to_have_attribute("aria-current", "true")
+    return lab.widget
+
+
+def follows_a_long_cell_and_queues_free(lab, view):
+    lab.start(2)
+    expect(view.amount("a.ipynb")).to_have_text("2.0 GiB")
+    view.button("Free", "a.ipynb").click()
+    expect(view.row("a.ipynb")).to_contain_text("Queued until the running cell ends")
+    (lab.server.root / "finish").touch()
+    expect(view.row("a.ipynb")).to_contain_text("The kernel still holds 2.0 GiB")
+
+
+def stops_a_job(lab, view, job):
+    name = next(text for text in view.names().all_inner_texts() if text.endswith("gpusim"))
+    view.button("Stop", name).click()
+    expect(lab.dialog).to_contain_text(f"pid {job.pid}")
+    lab.screenshot("widget-dialog")
+    lab.confirm("Stop")
+    expect(view.root).to_contain_text("The GPU got back 500 MiB")
+    assert job.wait(30) < 0
+
+
+def test_widget_is_live_and_a_table_once_saved(machine, start_lab):
+    lab, job = start_lab(machine), machine.hold(200)
+    view = watching(lab)
+    table = lab.notebook.locator(".gpumem-static")
+    expect(table).to_be_hidden()
+    lab.screenshot("widget")
+    stops_a_job(lab, view, job)
+    view.button("Limit", "a.ipynb").click()
+    lab.page.keyboard.type("4 gb\n")  # b is also the notebook's key for a new cell
+    expect(view.button("Limit 4.0 GiB", "a.ipynb")).to_be_visible()
+    expect(lab.notebook.locator(".jp-Cell")).to_have_count(4)
+    follows_a_long_cell_and_queues_free(lab, view)
+
+    lab.command("docmanager:save")
+    (session,) = lab.server.api("GET", "api/sessions")
+    lab.server.api("DELETE", f"api/sessions/{session['id']}")
+    lab.visit("lab/workspaces/later/tree/a.ipynb")
+    lab.wait_for_kernel("a.ipynb")
+    expect(table).to_be_visible()
+    expect(table).to_contain_text("a.ipynb1.0 GiB")
+    expect(lab.notebook.get_by_text("widget").locator("visible=true")).to_have_count(0)
+    lab.screenshot("widget-saved")
+
+    command = [sys.executable, "-m", "nbconvert", "--to=html", "--stdout", "notebooks/a.ipynb"]
+    exported = machine.run(command, check=True).stdout
+    assert "gpumem-static" in exported
+    assert "widget-view" not in exported.partition("<body")[2]
+
+
+def test_widget_falls_back_to_its_comm(machine, start_lab):
+    lab = start_lab(machine, "--ServerApp.jpserver_extensions=jupyter_gpumem=False")
+    job = machine.hold(200)
+    view = watching(lab)
+    expect(view.root).to_contain_text("Without the server extension")
+    lab.show_sidebar()
+    expect(lab.sidebar.root).to_contain_text("The server extension is off")
+    lab.screenshot("widget-comm")
+    stops_a_job(lab, view, job)
+    follows_a_long_cell_and_queues_free(lab, view)
+    lab.run(3)
+    expect(view.amount("a.ipynb")).to_have_text("3.0 GiB")
+
+    # Idle, neither side sends anything, so the kernel can be culled.
+    def activity():
+        return lab.server.api("GET", "api/kernels")[0]["last_activity"]
+
+    def quiet_for_seconds():
+        before = activity()
+        lab.page.wait_for_timeout(3000)
+        return activity() == before
+
+    wait_for(quiet_for_seconds)
