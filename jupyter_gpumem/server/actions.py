@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from jupyter_core.utils import ensure_async
@@ -20,7 +20,7 @@ from .kernels import ManagedKernels
 
 Answer = dict[str, Any]
 
-_SILENT_SECONDS = 1.0  # an agent that says nothing for this long is behind a C call
+_SILENT_SECONDS = 1.0  # a busy kernel's agent that says nothing for this long is behind a C call
 _RUNNING_SECONDS = 30.0
 _QUEUED = {"status": "queued", "message": "Queued until the running cell ends."}
 
@@ -56,7 +56,8 @@ class Actions:
         )
         task.add_done_callback(lambda _: self._pending.pop(key, None))
         either: list[asyncio.Future[Any]] = [task, news]
-        await asyncio.wait(either, timeout=_SILENT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        seconds = _SILENT_SECONDS if holder.state == "busy" else _RUNNING_SECONDS
+        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if news.done() and news.result() == "running":
             await asyncio.wait([task], timeout=_RUNNING_SECONDS)
         if task.done():
@@ -75,10 +76,15 @@ class Actions:
         task.add_done_callback(lambda _: None if task.cancelled() else record(task.result()))
 
     async def complete(
-        self, holder: Holder, request: dict[str, object], on_news: Any = lambda _: None
+        self,
+        holder: Holder,
+        request: dict[str, object],
+        on_news: Callable[[str], None] = lambda _: None,
     ) -> Answer:
-        address = self.kernels.address(holder) or ""
-        pid = int(re.findall("[0-9]+", address)[-1])  # the kernel's own, not its wrapper's
+        address = self.kernels.address(holder)
+        if address is None:
+            return client.ENDED
+        pid = int(Path(address).stem.rpartition("-")[2])  # the kernel's own, not its wrapper's
 
         async def look() -> list[Gpu]:
             thorough = request["command"] == "why"  # so that every child process is known
@@ -108,7 +114,10 @@ class Actions:
 
     async def restart(self, holder: Holder) -> Answer:
         before = self.kernels.monitor.last()
-        await ensure_async(self._manager.restart_kernel(holder.kernel_id))
+        try:
+            await ensure_async(self._manager.restart_kernel(holder.kernel_id))
+        except Exception as error:  # its environment may have been removed since it started
+            return {"status": "refused", "message": f"{holder.name} did not restart: {error}"}
         return await self._account(f"Restarted {holder.name}.", holder, before)
 
     async def _account(self, done: str, holder: Holder, before: Snapshot) -> Answer:

@@ -8,14 +8,16 @@ import os
 from typing import Any
 
 from jupyter_server.extension.application import ExtensionApp
-from traitlets import Bool, Float, TraitError, Unicode, Union, validate
+from traitlets import Any as Anything
+from traitlets import Bool, Float
 
 from ..kernel.sizes import parse_limit
-from ..machine.readings import Viewer
+from ..machine.readings import Problem, Viewer
 from ..overview.monitor import Monitor
 from . import handlers
 from .actions import Actions
-from .attach import Attacher, Defaults
+from .attach import Attacher
+from .bootstrap import Defaults
 from .idle import IdlePolicy
 from .kernels import ManagedKernels
 from .metrics import Gauges
@@ -26,10 +28,8 @@ _TICK_SECONDS = 1.0
 class GpumemApp(ExtensionApp):
     name = "jupyter_gpumem"
 
-    default_limit = Union(
-        [Float(), Unicode()],
-        default_value=None,
-        allow_none=True,
+    default_limit = Anything(
+        None,
         help="A limit for every kernel, such as 0.5 or '8GB'. Cooperative: a user can lift it.",
     ).tag(config=True)
     default_growth = Bool(
@@ -54,32 +54,37 @@ class GpumemApp(ExtensionApp):
         config=True
     )
 
-    @validate("default_limit")
-    def _check_default_limit(self, proposal: dict[str, Any]) -> object:
-        try:
-            if proposal["value"] is not None:
-                parse_limit(proposal["value"])
-        except ValueError as error:
-            raise TraitError(f"GpumemApp.default_limit: {error}") from None
-        return proposal["value"]
+    problems: tuple[Problem, ...] = ()  # with the settings; every snapshot carries them
+    _ticker: asyncio.Task[None] | None = None
+    _gauges: Gauges | None = None
 
     def initialize_settings(self) -> None:
+        # After one invalid setting, Jupyter drops them all, read_only too, and loads us anyway.
+        if not self._linked:
+            raise ValueError("a GpumemApp setting is invalid; the warning above says which")
         server: Any = self.serverapp
         log: logging.Logger = self.log
-        limit = None if self.default_limit is None else str(self.default_limit)
-        self.monitor = Monitor(Viewer(os.getpid(), is_server=True), log=log)
+        defaults = Defaults(self._usable_default_limit(), self.default_growth)
+        monitor = Monitor(Viewer(os.getpid(), is_server=True), log=log)
         self._attacher = Attacher(
-            server.kernel_manager,
-            Defaults(limit, self.default_growth),
-            log,
-            enabled=self.attach_to_kernels,
+            server.kernel_manager, defaults, log, enabled=self.attach_to_kernels
         )
-        self.kernels = ManagedKernels(server, self._attacher, self.monitor)
+        self.kernels = ManagedKernels(server, self._attacher, monitor, log, defaults.limit)
         self.actions = Actions(server, self.kernels)
         self._idle = IdlePolicy(self.actions, self.idle_release_minutes * 60, log)
-        self._gauges = Gauges(self.monitor) if self.metrics else None
-        self._ticker: asyncio.Task[None] | None = None
+        self._gauges = Gauges(monitor) if self.metrics else None
         server.io_loop.add_callback(self._start_ticking)
+
+    def _usable_default_limit(self) -> str | None:
+        if self.default_limit is None:
+            return None
+        try:
+            return str(self.default_limit) if parse_limit(self.default_limit) else None
+        except ValueError as error:
+            message = f"Kernels get no limit, as GpumemApp.default_limit is wrong: {error}"
+            self.log.error("%s", message)
+            self.problems = (Problem("bad-default-limit", message),)
+            return None
 
     def initialize_handlers(self) -> None:
         self.handlers.extend((path, handler, {"app": self}) for path, handler in handlers.ROUTES)
@@ -105,6 +110,6 @@ class GpumemApp(ExtensionApp):
     async def stop_extension(self) -> None:
         if self._ticker:
             self._ticker.cancel()
+            self.kernels.withdraw()
         if self._gauges:
             self._gauges.close()
-        self.kernels.withdraw()

@@ -1,45 +1,33 @@
-"""Starting the agent in each Python kernel, before any client's first cell.
+"""Following each kernel's lives, so that the agent is in before any client's first cell.
 
-It takes one silent request on the shell channel. The control channel or a subshell would reach
-a busy kernel too, but then the server takes that kernel for idle, and may cull it.
+Jupyter Server announces a start only afterwards, when a client may already be running cells.
+So the managers' start and restart methods are wrapped, and return once the agent has answered.
 """
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import contextlib
 import functools
 import inspect
 import logging
-import queue
+import os
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_core.utils import ensure_async
 
-from .. import kernel
 from ..kernel.folder import runtime_folder, socket_path
+from .bootstrap import Defaults, local_pid, start_agent
 
 _HOLD_SECONDS = 20.0  # how long a start is held up, after which the request stays first in line
+_LAUNCH_SECONDS = 2.0  # a pending kernel that takes longer to get a process is not a local one
+_SETTLE_SECONDS = 0.5
 
-_BOOTSTRAP = """
-import importlib, importlib.util, sys
-try:
-    session = importlib.import_module("jupyter_gpumem.kernel.session")
-except ImportError:
-    spec = importlib.util.spec_from_file_location("_jupyter_gpumem_kernel", source)
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    session = importlib.import_module(spec.name + ".session")
-address = session.attach(*arguments)
-"""
-
-
-class Defaults(NamedTuple):
-    limit: str | None
-    growth: bool | None
+STARTING = "the kernel is still starting"
+ENDED = "the kernel has ended"
+REMOTE = "the kernel runs on another machine"
+_NO_SOCKET = "the kernel has no Unix socket that the server can reach"
 
 
 @dataclass
@@ -48,149 +36,122 @@ class Attachment:
 
     pid: int | None
     launches: int
+    problem: str | None = STARTING  # why the agent was not started and the defaults not applied
     address: str | None = None
-    problem: str | None = "the kernel is still starting"
     task: asyncio.Task[None] | None = None
-
-
-def local_pid(manager: Any) -> int | None:
-    """A provisioner for another machine has no process here, whatever pid it may know."""
-    process = getattr(getattr(manager, "provisioner", None), "process", None)
-    pid = getattr(process, "pid", None)
-    return pid if isinstance(pid, int) else None
 
 
 class Attacher:
     def __init__(
         self, kernel_manager: Any, defaults: Defaults, log: logging.Logger, *, enabled: bool
     ) -> None:
-        self.defaults = defaults
         self._kernels = kernel_manager
+        self._defaults = defaults
         self._log = log
         self._enabled = enabled
         self._attachments: dict[str, Attachment] = {}
-        # Jupyter Server announces a start only afterwards, when a client may already be running.
         start = kernel_manager.start_kernel
 
         @functools.wraps(start)
         async def start_kernel(*args: Any, **kwargs: Any) -> str:
             kernel_id: str = await ensure_async(start(*args, **kwargs))
-            if kernel_id in kernel_manager and kernel_id not in self._followed:
-                self._follow_restarts(kernel_id)
-                await self._hold(kernel_id)
+            await self._hold(kernel_id)
             return kernel_id
 
-        self._followed: set[str] = set()
         kernel_manager.start_kernel = start_kernel
 
-    def _follow_restarts(self, kernel_id: str) -> None:
+    def _follow_restarts(self, kernel_id: str, manager: Any) -> None:
         """Both a user's restart and the one after a crash go through the kernel's own manager."""
-        self._followed.add(kernel_id)
-        manager = self._kernels.get_kernel(kernel_id)
         restart = manager.restart_kernel
 
         @functools.wraps(restart)
         async def restart_kernel(*args: Any, **kwargs: Any) -> None:
             await restart(*args, **kwargs)
-            await self._hold(kernel_id, restarted=True)
+            if (known := self._attachments.get(kernel_id)) and known.problem == REMOTE:
+                known.launches += 1  # it has no pid to tell its lives apart
+            await self._hold(kernel_id)
 
         if inspect.iscoroutinefunction(restart):
             manager.restart_kernel = restart_kernel
 
-    async def _hold(self, kernel_id: str, *, restarted: bool = False) -> None:
+    async def _hold(self, kernel_id: str) -> None:
         """Keep the caller, and so its client, waiting until the agent is in."""
         with contextlib.suppress(Exception):  # whatever goes wrong here, the kernel starts
-            ready = self._kernels.get_kernel(kernel_id).ready
-            await asyncio.wait([asyncio.wrap_future(ready)], timeout=_HOLD_SECONDS)
-            if task := self.of(kernel_id, restarted=restarted).task:
-                await asyncio.wait([task], timeout=_HOLD_SECONDS)
+            manager = self._kernels.get_kernel(kernel_id)
+            if self._enabled and not manager.ready.done():
+                await asyncio.wait([asyncio.wrap_future(manager.ready)], timeout=_LAUNCH_SECONDS)
+            attachment = self.of(kernel_id)
+            if attachment.task and attachment.problem == STARTING:
+                await asyncio.wait([attachment.task], timeout=_HOLD_SECONDS)
+                await _settle(manager)
 
     def catch_up(self) -> None:
         """Forget the kernels that are gone, and attach to any that came by another way."""
         ids = set(self._kernels.list_kernel_ids())
-        self._followed &= ids
         self._attachments = {id_: each for id_, each in self._attachments.items() if id_ in ids}
         for kernel_id in ids:
             self.of(kernel_id)
 
-    def of(self, kernel_id: str, *, restarted: bool = False) -> Attachment:
+    def of(self, kernel_id: str) -> Attachment:
         """The kernel's attachment, which is begun if the kernel has a new process."""
         manager = self._kernels.get_kernel(kernel_id)
-        pid, known = local_pid(manager), self._attachments.get(kernel_id)
-        if known and (pid == known.pid if pid else known.pid or not restarted):
-            return known
-        attachment = Attachment(pid, launches=known.launches + 1 if known else 0)
-        self._attachments[kernel_id] = attachment
+        pid, attachment = local_pid(manager), self._attachments.get(kernel_id)
+        if attachment is None:
+            self._follow_restarts(kernel_id, manager)
+            attachment = self._begin(kernel_id, manager, pid, launches=0)
+        elif pid and pid != attachment.pid:
+            attachment = self._begin(kernel_id, manager, pid, launches=attachment.launches + 1)
+        if attachment.pid is None and getattr(manager, "has_kernel", True):
+            attachment.problem = REMOTE
+        return attachment
+
+    def _begin(self, kernel_id: str, manager: Any, pid: int | None, *, launches: int) -> Attachment:
+        attachment = self._attachments[kernel_id] = Attachment(pid, launches)
         if pid is None:
-            if getattr(manager, "has_kernel", True):
-                attachment.problem = "the kernel runs on another machine"
-        elif manager.kernel_spec.language.lower() != "python":
+            return attachment
+        if not manager.kernel_spec.language.lower().startswith("python"):
             attachment.problem = "this is not a Python kernel"
         elif not self._enabled:
             attachment.problem = (
                 "this server does not attach to kernels: run %load_ext jupyter_gpumem"
             )
         else:
-            attachment.task = asyncio.create_task(self._attach(kernel_id, manager, attachment))
+            attachment.task = asyncio.create_task(self._attach(kernel_id, manager, pid, attachment))
         return attachment
 
-    def address(self, kernel_id: str, pids: tuple[int, ...]) -> str | None:
-        """Where the kernel's agent listens, whether we started it or %load_ext did."""
-        with contextlib.suppress(OSError):
-            own = (socket_path(runtime_folder(), pid) for pid in pids)
-            return self.of(kernel_id).address or next((str(p) for p in own if p.exists()), None)
-        return None
-
-    async def _attach(self, kernel_id: str, manager: Any, attachment: Attachment) -> None:
+    async def _attach(self, kernel_id: str, manager: Any, pid: int, attachment: Attachment) -> None:
+        late = asyncio.get_running_loop().call_later(
+            _HOLD_SECONDS, setattr, attachment, "problem", "the kernel has not answered yet"
+        )
         try:
-            address = await self._run_bootstrap(manager, attachment)
-            if address is None or not Path(address).exists():
-                raise RuntimeError("it has no Unix socket that the server can reach")
+            attachment.address = await start_agent(manager, pid, self._defaults)
+            attachment.problem = None
         except ProcessLookupError:
-            attachment.problem = "the kernel has ended"
+            attachment.problem = ENDED
         except Exception as error:
             attachment.problem = f"the agent could not start: {error}"
             self._log.warning("Kernel %s: %s", kernel_id, attachment.problem)
-        else:
-            attachment.address, attachment.problem = address, None
-
-    async def _run_bootstrap(self, manager: Any, attachment: Attachment) -> str | None:
-        try:
-            folder = str(runtime_folder())
-        except OSError:  # the defaults need no folder
-            folder = None
-        names = {"source": kernel.__file__, "arguments": (folder, *self.defaults)}
-        expression = f"(lambda d: (exec({_BOOTSTRAP!r}, d), d['address'])[1])({names!r})"
-        session = manager.session.clone()
-        session.session = session.msg_id  # its own identity: a shared one takes another's replies
-        client = AsyncKernelClient(session=session)
-        client.load_connection_info(manager.get_connection_info())
-        client.start_channels(iopub=False, stdin=False, hb=False, control=False)
-        try:
-            content = {"status": "aborted"}
-            while content["status"] == "aborted":  # it stood in line behind a cell that failed
-                client.execute(
-                    "", silent=True, store_history=False, user_expressions={"agent": expression}
-                )
-                content = await _reply(client, manager, attachment.pid)
         finally:
-            client.shell_channel.stop()
-            client.context.destroy(linger=0)
-        return _value(content)
+            late.cancel()
+
+    def address(self, kernel_id: str, pids: tuple[int, ...]) -> str | None:
+        """Where the kernel's agent listens, whether we started it or %load_ext did."""
+        if not pids:
+            return None
+        if address := self.of(kernel_id).address:
+            return address if os.path.exists(address) else None
+        with contextlib.suppress(OSError):
+            folder = runtime_folder()
+            return next((str(p) for pid in pids if (p := socket_path(folder, pid)).exists()), None)
+        return None
+
+    def why_no_agent(self, kernel_id: str, pids: tuple[int, ...]) -> str:
+        return self.of(kernel_id).problem or (_NO_SOCKET if pids else ENDED)
 
 
-async def _reply(client: AsyncKernelClient, manager: Any, pid: int | None) -> dict[str, Any]:
-    while local_pid(manager) == pid and await ensure_async(manager.is_alive()):
-        with contextlib.suppress(queue.Empty):
-            return dict((await client.get_shell_msg(timeout=0.25))["content"])
-    raise ProcessLookupError
-
-
-def _value(content: dict[str, Any]) -> str | None:
-    result = content.get("user_expressions", {}).get("agent")
-    if result is None:
-        raise RuntimeError("this kernel does not evaluate expressions")
-    if result["status"] != "ok":
-        raise RuntimeError(f"{result['ename']}: {result['evalue']}")
-    address: str | None = ast.literal_eval(result["data"]["text/plain"])
-    return address
+async def _settle(manager: Any) -> None:
+    """A kernel replies before it says that it is idle. Let no client find it busy because of us."""
+    for _ in range(int(_SETTLE_SECONDS / 0.01)):
+        await asyncio.sleep(0.01)
+        if getattr(manager, "execution_state", None) != "busy":
+            return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -11,6 +12,9 @@ from ..kernel.reports import PROTOCOL, Gpu
 from ..overview.answers import from_agent
 
 _LONGEST_LINE = 1 << 24
+_RETRY_SECONDS = 0.25
+
+ENDED = {"status": "refused", "message": "The kernel ended before it could do this."}
 
 
 async def command(
@@ -21,7 +25,7 @@ async def command(
 ) -> dict[str, Any]:
     """Wait for the outcome, however long the cell takes. News is `queued` or `running`."""
     try:
-        reader, writer = await asyncio.open_unix_connection(address, limit=_LONGEST_LINE)
+        reader, writer = await _connect(address)
         try:
             writer.write(json.dumps({"protocol": PROTOCOL, **request}).encode() + b"\n")
             while line := await reader.readline():
@@ -37,4 +41,22 @@ async def command(
             writer.close()
     except OSError:
         pass
-    return {"status": "refused", "message": "The kernel ended before it could do this."}
+    except (ValueError, KeyError, TypeError) as error:
+        return {"status": "refused", "message": f"The kernel's answer is not readable: {error!r}"}
+    return ENDED
+
+
+async def _connect(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Polls fill the backlog of an agent behind a long C call. asyncio takes that for success."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        while True:
+            try:
+                connection.connect(address)
+                return await asyncio.open_unix_connection(sock=connection, limit=_LONGEST_LINE)
+            except BlockingIOError:
+                await asyncio.sleep(_RETRY_SECONDS)
+    except BaseException:
+        connection.close()
+        raise

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized
@@ -22,6 +22,17 @@ if TYPE_CHECKING:
 _READ_ONLY = "this server's GPU panel is read-only"
 _NOT_PERMITTED = "you are not permitted to do this"
 
+_Method = TypeVar("_Method", bound=Callable[..., Awaitable[None]])
+
+
+def _needs(action: str) -> Callable[[_Method], _Method]:
+    """Require a logged-in user whom the server's authorizer allows this on kernels."""
+
+    def guard(method: _Method) -> _Method:
+        return cast("_Method", web.authenticated(authorized(action=action)(method)))
+
+    return guard
+
 
 class _Refusal(web.HTTPError):
     """An error whose message goes to the client as it is, and never through a format string."""
@@ -34,7 +45,7 @@ class _Refusal(web.HTTPError):
 class _Handler(APIHandler):
     auth_resource = "kernels"
 
-    def initialize(self, app: GpumemApp) -> None:  # type: ignore[override]
+    def initialize(self, app: GpumemApp) -> None:
         self.app = app
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
@@ -64,10 +75,10 @@ class _Handler(APIHandler):
 class SnapshotHandler(_Handler):
     _track_activity = False  # an open panel must not keep the server from being culled
 
-    @web.authenticated
-    @authorized
+    @_needs("read")
     async def get(self) -> None:
         snapshot = await self.app.kernels.snapshot(thorough=self.get_argument("fresh", "") == "1")
+        snapshot = replace(snapshot, problems=(*snapshot.problems, *self.app.problems))
         if self.app.hide_other_users:
             snapshot = anonymous(snapshot)
         granted, deferred = await self.granted(), self.app.actions.deferred(snapshot)
@@ -75,6 +86,7 @@ class SnapshotHandler(_Handler):
             self._as_permitted(holder, granted).to_dict() | {"deferred": deferred.get(holder.id)}
             for holder in snapshot.holders
         ]
+        self.set_header("Cache-Control", "no-store")
         self.finish(replace(snapshot, holders=()).to_dict() | {"holders": holders})
 
     def _as_permitted(self, holder: Holder, granted: set[str]) -> Holder:
@@ -92,7 +104,7 @@ class _ActionHandler(_Handler):
     def body(self) -> dict[str, Any]:
         try:
             body = json.loads(self.request.body or "{}")
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise _Refusal(400, f"the body is not JSON: {error}") from None
         if not isinstance(body, dict):
             raise _Refusal(400, "the body must be a JSON object")
@@ -129,15 +141,13 @@ class _ActionHandler(_Handler):
 class WhyHandler(_ActionHandler):
     _track_activity = False  # an expanded row asks again by itself
 
-    @web.authenticated
-    @authorized(action="execute")
+    @_needs("execute")
     async def get(self, holder_id: str) -> None:
         await self.answer(self.app.actions.run(await self.holder(holder_id, "why"), "why"))
 
 
 class FreeHandler(_ActionHandler):
-    @web.authenticated
-    @authorized(action="execute")
+    @_needs("execute")
     async def post(self, holder_id: str) -> None:
         everything = self.flag("all")
         holder = await self.holder(holder_id, "free")
@@ -145,8 +155,7 @@ class FreeHandler(_ActionHandler):
 
 
 class LimitHandler(_ActionHandler):
-    @web.authenticated
-    @authorized(action="execute")
+    @_needs("execute")
     async def post(self, holder_id: str) -> None:
         limit = self.body().get("limit")
         try:
@@ -158,8 +167,7 @@ class LimitHandler(_ActionHandler):
 
 
 class EndHandler(_ActionHandler):
-    @web.authenticated
-    @authorized(action="write")
+    @_needs("write")
     async def post(self, holder_id: str, action: str) -> None:
         pids, bulk = self.body().get("pids"), self.flag("bulk")
         if not isinstance(pids, list) or any(type(pid) is not int for pid in pids):
@@ -173,6 +181,16 @@ class EndHandler(_ActionHandler):
             await self.answer(self.app.actions.stop(holder, pids, bulk=bulk))
 
 
+class UnknownHandler(_Handler):
+    _track_activity = False
+
+    @_needs("read")
+    async def get(self) -> None:
+        raise _Refusal(404, "there is no such route")
+
+    post = get
+
+
 _HOLDER = r"/gpumem/holders/([^/]+)"
 ROUTES = [
     (r"/gpumem/snapshot", SnapshotHandler),
@@ -180,4 +198,5 @@ ROUTES = [
     (rf"{_HOLDER}/free", FreeHandler),
     (rf"{_HOLDER}/limit", LimitHandler),
     (rf"{_HOLDER}/(restart|stop)", EndHandler),
+    (r"/gpumem/.*", UnknownHandler),
 ]

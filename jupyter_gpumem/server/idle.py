@@ -40,6 +40,7 @@ class IdlePolicy:
             cached = any(use.cached for use in holder.devices.values())
             if holder.kernel_id == kernel_id and cached and kernels.address(holder):
                 answer = await self._actions.complete(holder, {"command": "trim"})
+                verb = "Released" if answer["status"] == "done" else "Could not release"
                 self._log.info(
-                    "Released the caches of idle kernel %s: %s", kernel_id, answer["message"]
+                    "%s the caches of idle kernel %s: %s", verb, kernel_id, answer["message"]
                 )

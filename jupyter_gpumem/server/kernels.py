@@ -3,30 +3,53 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
+import logging
 import posixpath
+import time
+from dataclasses import replace
 from typing import Any
 
 from jupyter_core.utils import ensure_async
 
 from ..kernel.folder import runtime_folder
-from ..machine.readings import Kernel
+from ..machine.readings import Kernel, Problem
 from ..machine.snapshot import Holder, Snapshot
 from ..overview.monitor import Monitor
 from ..overview.registry import Publisher
-from .attach import Attacher, local_pid
+from .attach import ENDED, REMOTE, STARTING, Attacher
+from .bootstrap import local_pid
 
-SHARED_SECONDS = 1.5  # a snapshot this young serves every tab that asks
 AGENT_ACTIONS = ("free", "limit", "why")
+_PERIOD_SECONDS = 2.0
+
+_FAILED = Problem("internal-error", "The figures could not be updated; the server's log says why.")
+
+
+def shared_age() -> float:
+    """The age up to which a snapshot is shared: one for each period, however many tabs ask."""
+    return time.monotonic() % _PERIOD_SECONDS
 
 
 class ManagedKernels:
-    def __init__(self, server: Any, attacher: Attacher, monitor: Monitor) -> None:
+    def __init__(
+        self,
+        server: Any,
+        attacher: Attacher,
+        monitor: Monitor,
+        log: logging.Logger,
+        default_limit: str | None,
+    ) -> None:
         self.monitor = monitor
         self._manager = server.kernel_manager
         self._sessions = server.session_manager
         self._attacher = attacher
+        self._log = log
+        self._default_limit = default_limit
         self._publisher: Publisher | None = None
+        self._arrivals: dict[concurrent.futures.Future[Snapshot], asyncio.Event] = {}
+        self._failing = False
 
     def any_local(self) -> bool:
         """Whether there is anything to publish or withdraw. Asking a gateway costs a request."""
@@ -55,13 +78,17 @@ class ManagedKernels:
     def _describe(self, kernel_id: str, session: dict[str, Any] | None) -> Kernel:
         manager, attachment = self._manager.get_kernel(kernel_id), self._attacher.of(kernel_id)
         state = getattr(manager, "execution_state", None)
+        if attachment.problem == STARTING and state != "dead":
+            state = "starting"  # and not busy with our own request, or unused for want of a session
+        elif state == "starting" and attachment.problem is None:
+            state = "idle"  # it has answered us, before the server had begun to listen to it
         if session:
             path = session["path"] if session["type"] == "notebook" else None
             name = posixpath.basename(path) if path else session["name"] or session["path"]
         else:
             path, name = None, f"{manager.kernel_name} kernel {kernel_id[:8]}"
             connected = getattr(self._manager, "_kernel_connections", {}).get(kernel_id)
-            if state != "busy" and not connected:
+            if state != "busy" and not connected and attachment.problem != STARTING:
                 state = "unused"
         activity = getattr(manager, "last_activity", None)
         return Kernel(
@@ -77,35 +104,60 @@ class ManagedKernels:
 
     async def snapshot(self, *, fresh: bool = False, thorough: bool = False) -> Snapshot:
         """The event loop never waits for the driver, only this request does, and briefly."""
-        max_age = 0.0 if fresh or thorough else SHARED_SECONDS
-        if not self.monitor.is_recent(max_age):
-            await self.refresh()
-        future, patience = self.monitor.request(max_age=max_age, thorough=thorough)
-        if not future.done() and patience:
-            await asyncio.wait([asyncio.wrap_future(future)], timeout=patience)
-        return future.result() if future.done() else self.monitor.last(stale=True)
+        fresh = fresh or thorough
+        try:
+            if fresh or not self.monitor.is_recent(shared_age()):
+                await self.refresh()
+            max_age = 0.0 if fresh else shared_age()
+            future, patience = self.monitor.request(max_age=max_age, thorough=thorough)
+            if not future.done() and patience:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._arrival(future).wait(), patience)
+            snapshot = future.result() if future.done() else self.monitor.last(stale=True)
+        except Exception:
+            if not self._failing:
+                self._log.exception("Could not take a snapshot of the GPUs")
+            self._failing = True
+            return replace(self.monitor.last(stale=True), problems=(_FAILED,))
+        self._failing = False
+        return replace(snapshot, age=max(0.0, time.time() - snapshot.time))
+
+    def _arrival(self, future: concurrent.futures.Future[Snapshot]) -> asyncio.Event:
+        """One for all who wait. A future that hangs would keep a callback for each of them."""
+        if future not in self._arrivals:
+            loop = asyncio.get_running_loop()
+
+            def announce(_: object) -> None:
+                with contextlib.suppress(RuntimeError):  # the server has stopped
+                    loop.call_soon_threadsafe(lambda: self._arrivals.pop(future).set())
+
+            self._arrivals[future] = asyncio.Event()
+            future.add_done_callback(announce)
+        return self._arrivals[future]
 
     def is_ours(self, holder: Holder) -> bool:
         return holder.kernel_id is not None and holder.kernel_id in self._manager
 
     def address(self, holder: Holder) -> str | None:
+        if not self.is_ours(holder):
+            return None
         return self._attacher.address(holder.kernel_id or "", holder.pids)
 
     def with_actions(self, holder: Holder) -> Holder:
         """A holder with what the server can do to it, before permissions."""
-        if not self.is_ours(holder):
+        kernel_id = holder.kernel_id
+        if kernel_id is None or not self.is_ours(holder):
             return holder
         if self.address(holder):
             holder = holder._replace(actions=(*AGENT_ACTIONS, "restart", "stop"), unavailable={})
         else:
-            reason = self._attacher.of(holder.kernel_id or "").problem or "it has no agent"
+            reason = self._attacher.why_no_agent(kernel_id, holder.pids)
             unavailable = dict.fromkeys(AGENT_ACTIONS, reason)
             holder = holder._replace(actions=("restart", "stop"), unavailable=unavailable)
-        attachment, default = (
-            self._attacher.of(holder.kernel_id or ""),
-            self._attacher.defaults.limit,
-        )
-        if default and attachment.problem and not holder.limit:
-            problem = f"the default of {default} was not applied, as {attachment.problem}"
-            holder = holder._replace(limit_problem=problem)
+        problem = self._attacher.of(kernel_id).problem
+        if not holder.pids and problem != REMOTE:
+            holder = holder._replace(note=None)  # it is between two lives, not on another machine
+        if self._default_limit and problem not in (None, STARTING, ENDED) and not holder.limit:
+            sentence = f"the default of {self._default_limit} was not applied, as {problem}"
+            holder = holder._replace(limit_problem=sentence)
         return holder

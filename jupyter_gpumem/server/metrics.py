@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..overview.monitor import Monitor
-from .kernels import SHARED_SECONDS
+from .kernels import shared_age
 
 _DEVICE_GAUGES = (
     ("total", "total_bytes", "The GPU's memory"),
@@ -40,7 +40,7 @@ class Gauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Report the last snapshot, and ask for the next: a scrape never waits for the driver."""
         snapshot = self._monitor.last()
-        self._monitor.request(max_age=SHARED_SECONDS)
+        self._monitor.request(max_age=shared_age())
         yield GaugeMetricFamily(
             "gpumem_snapshot_age_seconds", "The age of these figures", value=snapshot.age
         )
@@ -52,7 +52,9 @@ class Gauges(Collector):
                     gauge.add_metric([str(device.index), uuid], value)
             yield gauge
         managed = {kernel.id for kernel in self._monitor.managed}
-        kernels = {each.kernel_id: each for each in snapshot.holders if each.kernel_id in managed}
+        kernels = {
+            each.kernel_id or "": each for each in snapshot.holders if each.kernel_id in managed
+        }
         for field, name, text in _KERNEL_GAUGES:
             labels = ["kernel_id", "gpu", "uuid"]
             gauge = GaugeMetricFamily(f"gpumem_kernel_{name}", text, labels=labels)
@@ -65,5 +67,6 @@ class Gauges(Collector):
             "gpumem_kernel_idle_seconds", "How long a kernel has been idle", labels=["kernel_id"]
         )
         for kernel_id, holder in kernels.items():
-            idle.add_metric([kernel_id], holder.idle_seconds or 0)
+            if holder.state == "busy" or holder.idle_seconds is not None:
+                idle.add_metric([kernel_id], holder.idle_seconds or 0)
         yield idle
