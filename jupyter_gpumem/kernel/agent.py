@@ -112,9 +112,15 @@ class Agent:
         if command == "status":
             caller.answer(session.status)
             return
+        ended = session.turns.ended
         commands: dict[str, Callable[[], object]] = {
             "why": lambda: session.why(caller.look),
-            "free": lambda: session.free(caller.look, everything=request.get("all") is True),
+            # Whoever confirmed `all` had not seen what a cell that ends in between leaves.
+            "free": lambda: session.free(
+                caller.look,
+                everything=request.get("all") is True,
+                spare_last_cell=session.turns.ended != ended,
+            ),
             "trim": lambda: session.trim(caller.look),
             "limit": lambda: session.limit(caller.look, request.get("limit")),
         }

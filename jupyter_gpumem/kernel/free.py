@@ -1,4 +1,8 @@
-"""Giving memory back, and saying what came of it."""
+"""Letting go of memory without losing work.
+
+Each step that touches the user's objects is a function of its own, so that no local variable
+keeps one alive through the collection, or through the traceback of a refusal.
+"""
 
 from __future__ import annotations
 
@@ -6,139 +10,91 @@ import contextlib
 import difflib
 import gc
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import cuda, history
-from .frameworks import usage_on
+from . import history, inert
 from .frameworks.base import Framework
+from .meter import Meter
 from .oom import out_of_memory
-from .reports import Gpu, Kept, Look, Release, Usage
-from .search import TRACEBACK, VARIABLE, Findings, search
+from .reports import Kept, Look, Release
+from .search import LIBRARIES, OUTPUT, TRACEBACK, VARIABLE, Findings, Key, Root, search
 from .sizes import MIB, format_bytes
+
+_MOST_NAMES = 8
 
 
 class _Deleted(NamedTuple):
     name: str
-    keys: frozenset[tuple[int, Hashable]]
+    sizes: dict[Key, int]
     reference: weakref.ref[Any] | None
-
-
-class _Meter:
-    """The driver's and the frameworks' figures, before and after."""
-
-    def __init__(self, frameworks: list[Framework], look: Look) -> None:
-        self._frameworks = frameworks
-        self._look = look
-        self._gpus = look()
-        self._usages = self._read()
-
-    def _read(self) -> dict[tuple[int, Framework], Usage]:
-        return {
-            (device.ordinal, framework): usage
-            for device in cuda.contexts()
-            for framework, usage in usage_on(device, self._frameworks).items()
-        }
-
-    def release(self) -> Release:
-        before, after = _own(self._gpus), _own(self._look())
-        freed = None if before is None or after is None else max(0, before - after)
-        given_up, reusable = 0, {}
-        for key, now in self._read().items():
-            earlier, framework = self._usages.get(key, now), key[1]
-            unused = (earlier["allocated"] or 0) - (now["allocated"] or 0)
-            if framework.keeps_pool:
-                reusable[framework.title] = reusable.get(framework.title, 0) + unused
-            else:
-                given_up += unused + (earlier["cached"] or 0) - (now["cached"] or 0)
-        if freed:
-            message = f"Freed {format_bytes(freed)}. The kernel now holds {format_bytes(after)}."
-        elif freed is None and given_up > 0:
-            message = (
-                f"The framework gave up {format_bytes(given_up)} by its own count. "
-                "The driver gives no figure for this kernel."
-            )
-        else:
-            holds = f" The kernel still holds {format_bytes(after)}." if after else ""
-            message = f"Nothing came back to the GPU.{holds}"
-        notes = [
-            f"{title} never gives its pool back; only restarting the kernel does."
-            + (f" {format_bytes(size)} became reusable inside the pool." if size > 0 else "")
-            for title, size in reusable.items()
-        ]
-        return Release(
-            message=message, freed=freed, notes=notes, kept=[], needs_restart=bool(reusable)
-        )
-
-
-def _own(gpus: list[Gpu]) -> int | None:
-    figures = [gpu["own"] for gpu in gpus if gpu["own"] is not None]
-    return sum(figures) if gpus and len(figures) == len(gpus) else None
-
-
-def _empty_caches(frameworks: list[Framework]) -> None:
-    for device in cuda.contexts():
-        for framework in usage_on(device, frameworks):
-            framework.release(device)
 
 
 def trim(frameworks: list[Framework], look: Look) -> Release:
     """Release the frameworks' caches and nothing else."""
-    meter = _Meter(frameworks, look)
-    _empty_caches(frameworks)
-    return meter.release()
+    return Meter(frameworks, look).release()
 
 
 def free(
-    shell: Any, frameworks: list[Framework], look: Look, names: Sequence[str], *, everything: bool
+    shell: Any,
+    frameworks: list[Framework],
+    look: Look,
+    names: Sequence[str],
+    *,
+    everything: bool,
+    spared: set[int],
 ) -> Release:
-    # Each step that touches the user's objects is a function, so that no local here keeps one.
-    _check_names(shell, names)
-    meter = _Meter(frameworks, look)
+    """`spared` has the ids of the outputs and errors that stay even with `everything`."""
+    if mistake := _mistake(shell, names):
+        raise ValueError(f"{mistake}; nothing was changed")
+    meter = Meter(frameworks, look)
     notes = _drop_oom_traceback(shell, frameworks)
     deleted = _delete(shell, frameworks, names) if names else []
     if deleted:
         notes.append(f"Deleted {', '.join(each.name for each in deleted)}.")
     if everything:
-        notes += _drop_history(shell, frameworks)
+        notes += _drop_history(shell, frameworks, spared)
     gc.collect()
-    _empty_caches(frameworks)
     release = meter.release()
-    remaining = _search(shell, frameworks, always=bool(deleted))
-    notes += filter(None, (_survivor(each, remaining) for each in deleted))
+    remaining = _search(shell, frameworks, always=any(each.sizes for each in deleted))
+    notes += _survivors(shell, frameworks, deleted, remaining, meter.no_longer_in_use())
     release["notes"] = notes + release["notes"] + remaining.notes()
-    release["kept"] = [
-        Kept(label=root.label, bytes=sum(block.bytes for block in blocks))
-        for root, blocks in remaining.owned()
-        if root.kind != VARIABLE
-    ]
+    release["kept"] = _kept(remaining)
     return release
 
 
 def pinned_by_traceback(shell: Any, frameworks: list[Framework]) -> int:
-    """The bytes that only the stored traceback keeps alive, or 0 if they are not worth a word."""
-    findings = search(shell, frameworks, seconds=0.5)
-    owned = (blocks for root, blocks in findings.owned() if root.kind == TRACEBACK)
-    pinned = sum(block.bytes for blocks in owned for block in blocks)
+    """The bytes that only an out-of-memory traceback keeps alive, or 0 if not worth a word."""
+    sizes: dict[Key, int] = {}
+    elsewhere: set[Key] = set()
+    for root in _search(shell, frameworks, seconds=0.5).roots:
+        if root.kind == TRACEBACK and out_of_memory(root.value.error, frameworks):
+            sizes.update((key, block.bytes) for key, block in root.blocks.items())
+        else:
+            elsewhere.update(root.blocks)
+    pinned = sum(size for key, size in sizes.items() if key not in elsewhere)
     return pinned if pinned >= MIB else 0
 
 
-def _search(shell: Any, frameworks: list[Framework], *, always: bool = False) -> Findings:
+def _search(
+    shell: Any, frameworks: list[Framework], *, always: bool = False, **budget: Any
+) -> Findings:
     """Search the variables only if there is something to compare them with."""
-    if not always:
-        hidden = search(shell, frameworks, variables=False)
-        if not hidden.roots:
-            return hidden
-    return search(shell, frameworks)
+    if not always and not (hidden := search(shell, frameworks, {}, **budget)).roots:
+        return hidden
+    return search(shell, frameworks, **budget)
 
 
-def _check_names(shell: Any, names: Sequence[str]) -> None:
+def _mistake(shell: Any, names: Sequence[str]) -> str | None:
     known = history.variables(shell) if names else {}
     for name in names:
-        if name not in known:
-            close = difflib.get_close_matches(name, list(known)[-1000:], n=1)
-            hint = f" (did you mean {close[0]}?)" if close else ""
-            raise ValueError(f"there is no variable {name!r}{hint}; nothing was changed")
+        if name in known:
+            continue
+        if history.is_output_name(name):
+            return f"{name} belongs to the output history, which goes with `%gpumem free --all`"
+        close = difflib.get_close_matches(name, list(known)[-1000:], n=1)
+        return f"there is no variable {name!r}" + (f" (did you mean {close[0]}?)" if close else "")
+    return None
 
 
 def _drop_oom_traceback(shell: Any, frameworks: list[Framework]) -> list[str]:
@@ -149,43 +105,98 @@ def _drop_oom_traceback(shell: Any, frameworks: list[Framework]) -> list[str]:
 
 
 def _delete(shell: Any, frameworks: list[Framework], names: Sequence[str]) -> list[_Deleted]:
-    roots = search(shell, frameworks).roots
+    values = {name: shell.user_ns[name] for name in names}
+    roots = search(shell, frameworks, values, hidden=False).roots
     deleted = []
-    for name in dict.fromkeys(names):
-        value = shell.user_ns.pop(name)
-        keys = frozenset(key for root in roots if root.name == name for key in root.blocks)
+    for name, value in values.items():
+        blocks = [root.blocks for root in roots if root.name == name]
+        sizes = {key: block.bytes for each in blocks for key, block in each.items()}
         reference = None
-        if keys:
-            history.forget_output(shell, value)
+        history.forget_variable(shell, name)
+        if sizes:
+            history.forget_outputs(shell, [value])
             with contextlib.suppress(TypeError):
                 reference = weakref.ref(value)
-        deleted.append(_Deleted(name, keys, reference))
+        deleted.append(_Deleted(name, sizes, reference))
     return deleted
 
 
-def _drop_history(shell: Any, frameworks: list[Framework]) -> list[str]:
-    """Drop the tracebacks and outputs that hold GPU memory which no variable holds."""
-    roots = _search(shell, frameworks).roots
-    named = {key for root in roots if root.kind == VARIABLE for key in root.blocks}
-    dropped = [root for root in roots if not named.issuperset(root.blocks)]
-    for root in dropped:
-        if root.kind == TRACEBACK:
-            history.forget_failure(shell, root.value)
-        else:
-            history.forget_output(shell, root.value)
+def _unnamed(findings: Findings) -> list[Root]:
+    """The tracebacks and outputs that hold GPU memory which no variable holds."""
+    named = {key for root in findings.roots if root.kind == VARIABLE for key in root.blocks}
+    return [root for root in findings.roots if not named.issuperset(root.blocks)]
+
+
+def _drop_history(shell: Any, frameworks: list[Framework], spared: set[int]) -> list[str]:
+    dropped = [
+        root
+        for root in _unnamed(_search(shell, frameworks))
+        if id(root.value.error if root.kind == TRACEBACK else root.value) not in spared
+    ]
     if not dropped:
         return []
-    debug = " %debug for it is gone." if any(root.kind == TRACEBACK for root in dropped) else ""
-    return [f"Dropped {', '.join(root.label for root in dropped)}.{debug}"]
+    history.forget_outputs(shell, [root.value for root in dropped if root.kind == OUTPUT])
+    failures = [root.value for root in dropped if root.kind == TRACEBACK]
+    for failure in failures:
+        history.forget_failure(shell, failure)
+    debug = " %debug for the traceback is gone." if failures else ""
+    return [f"Dropped {_listed([root.label for root in dropped])}.{debug}"]
 
 
-def _survivor(deleted: _Deleted, remaining: Findings) -> str | None:
-    holders: dict[str, str] = {}
-    for root in remaining.roots:
-        if not deleted.keys.isdisjoint(root.blocks):
-            holders.setdefault(root.name or root.label, root.label)
-    if holders:
-        return f"The memory of {deleted.name} is still held by {', '.join(holders.values())}."
-    if deleted.reference and deleted.reference() is not None:
-        return f"{deleted.name} is still held outside the namespace, by a library or a thread."
-    return None
+def _kept(findings: Findings) -> list[Kept]:
+    """All that `everything` would drop. What only shares another's memory is listed with it."""
+    sizes = {root: sum(block.bytes for block in blocks) for root, blocks in findings.owned()}
+    unnamed = _unnamed(findings)
+    labels = {root: [root.label] for root in unnamed if root in sizes}
+    for root in unnamed:
+        if root not in sizes:
+            owner = next(each for each in labels if not root.blocks.keys().isdisjoint(each.blocks))
+            labels[owner].append(root.label)
+    kept = [Kept(label=_listed(labels[root]), bytes=sizes[root]) for root in labels]
+    return sorted(kept, key=lambda each: -each["bytes"])
+
+
+def _survivors(
+    shell: Any,
+    frameworks: list[Framework],
+    deleted: list[_Deleted],
+    remaining: Findings,
+    released: int,
+) -> list[str]:
+    """Who still holds what was deleted."""
+    held = {key for root in remaining.roots for key in root.blocks}
+    unheld = {key: size for each in deleted for key, size in each.sizes.items() if key not in held}
+    missing = sum(unheld.values()) - released
+    alive = [each.name for each in deleted if each.reference and each.reference() is not None]
+    roots = remaining.roots
+    if unheld and (alive or missing >= MIB):
+        roots = roots + search(shell, frameworks, _module_variables(), hidden=False).roots
+    notes = []
+    for each in deleted:
+        holders: dict[str, str] = {}
+        for root in roots:
+            if not each.sizes.keys().isdisjoint(root.blocks):
+                holders.setdefault(root.name or root.label, root.label)
+        if holders:
+            notes.append(f"Memory of {each.name} is still held by {_listed([*holders.values()])}.")
+        elif each.name in alive:
+            notes.append(f"{each.name} is still held, by a library or a thread.")
+    if missing >= MIB and not notes:
+        notes.append(f"{format_bytes(missing)} of that is still held, by a library or a thread.")
+    return notes
+
+
+def _module_variables() -> dict[str, object]:
+    """The globals of the imported modules, newest first, since the user's own come late."""
+    return {
+        f"{module}.{name}": value
+        for module, names in reversed(inert.module_globals().items())
+        if module != "__main__" and module.partition(".")[0] not in LIBRARIES
+        for name, value in names.copy().items()
+        if type(name) is str
+    }
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

@@ -111,6 +111,14 @@ class Release(TypedDict):
     needs_restart: bool
 
 
+class Shortage(TypedDict):
+    """What an out-of-memory error says of itself."""
+
+    framework: str
+    requested: int | None
+    limit_is_fixed: bool  # so a new one takes a restart
+
+
 def bare(uuid: str) -> str:
     """Drop the prefix that NVML gives a UUID and CUDA does not."""
     return uuid.partition("-")[2]

@@ -8,24 +8,30 @@ from __future__ import annotations
 
 import collections
 import gc
+import itertools
+import logging
+import sys
 import time
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import history
+from . import autograd, history, inert
 from .frameworks.base import Block, Framework
 
 VARIABLE, TRACEBACK, OUTPUT = "variable", "traceback", "output"
-BUDGET_SECONDS = 1.5
+BUDGET_SECONDS = 1.4
+LIBRARIES = {"torch", "tensorflow", "keras", "tf_keras", "jax", "flax", "paddle", "cupy"}
+
+Key = tuple[int, Hashable]  # a block's GPU and its key there
 
 _TURN = 2000  # objects
+_SLICE_SECONDS = 0.01
 _MOST_ATTRIBUTES = 200
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _LEAVES = (str, bytes, int, float, complex, type(None), type, types.ModuleType, types.CodeType)
-_LIBRARIES = {"torch", "tensorflow", "keras", "tf_keras", "jax", "flax", "paddle", "cupy"}
-_LEAF, _FUNCTION, _OTHER = object(), object(), object()
+_LEAF, _SEQUENCE, _OTHER = object(), object(), object()
 
 
 @dataclass(eq=False)
@@ -34,9 +40,11 @@ class Root:
 
     kind: str
     label: str
+    value: Any
     name: str = ""  # of the variable
-    value: Any = None
-    blocks: dict[tuple[int, Hashable], Block] = field(default_factory=dict)
+    blocks: dict[Key, Block] = field(default_factory=dict)
+    has_graph: bool = False
+    pool: str = ""  # the framework that keeps this memory even once it is released
 
 
 @dataclass
@@ -46,7 +54,7 @@ class Findings:
 
     def owned(self) -> list[tuple[Root, list[Block]]]:
         """Each root with the blocks that no earlier one holds."""
-        taken: set[tuple[int, Hashable]] = set()
+        taken: set[Key] = set()
         result = []
         for root in self.roots:
             if blocks := [block for key, block in root.blocks.items() if key not in taken]:
@@ -61,186 +69,207 @@ class Findings:
         return [f"Time ran out, so the search skipped part of {', '.join(self.skipped[:5])}{more}."]
 
 
-def _is(cls: type, bases: tuple[type, ...]) -> bool:
-    """issubclass, without any metaclass's say in it."""
-    return any(type.__subclasscheck__(base, cls) for base in bases)
-
-
-def _of_class(cls: type, name: str) -> Any:
-    return vars(type)[name].__get__(cls)
-
-
-def _from_library(cls: type) -> bool:
-    modules = (_of_class(base, "__dict__").get("__module__") for base in _of_class(cls, "__mro__"))
-    return any(type(name) is str and name.partition(".")[0] in _LIBRARIES for name in modules)
-
-
-def _attributes(value: object) -> dict[str, object]:
-    """What an instance stores in its __dict__ and slots."""
-    found: dict[str, object] = {}
-    for base in _of_class(type(value), "__mro__"):
-        members = _of_class(base, "__dict__")
-        for name, member in members.items():
-            if name == "__dict__" and type(member) is types.GetSetDescriptorType:
-                found.update(
-                    item for item in dict.items(member.__get__(value)) if type(item[0]) is str
-                )
-            elif type(member) is types.MemberDescriptorType and "__slots__" in members:
-                try:
-                    found[name] = member.__get__(value)
-                except AttributeError:  # an empty slot
-                    continue
-    return found
+def _claim(root: Root) -> tuple[int, int, int]:
+    """Who owns shared memory: a model before its optimizer, and a tensor before a view of it."""
+    blocks = root.blocks.values()
+    size, viewed = sum(each.bytes for each in blocks), sum(each.viewed for each in blocks)
+    return (VARIABLE, OUTPUT, TRACEBACK).index(root.kind), size, -min(size, viewed)
 
 
 class _Search:
     def __init__(self, shell: Any, frameworks: list[Framework], seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
-        self._shell = shell
-        self._array_types = [(each, each.array_types()) for each in frameworks if each.started()]
-        self._kinds: dict[int, object] = {}  # by the class's id, since hashing one can run code
+        self._array_types = [(each, each.array_types()) for each in frameworks]
+        # By the class's id, since hashing a class can run its metaclass's code.
+        self._kinds: dict[int, object] = {id(list): _SEQUENCE, id(tuple): _SEQUENCE}
+        self._storage: dict[int, dict[str, Any]] = {}
         # Through these, everything would lead to everything.
-        hubs = (shell, shell.user_ns, shell.user_global_ns, shell.user_ns_hidden)
-        self._barriers = {id(hub) for hub in (*hubs, shell.displayhook, shell.history_manager)}
-        self._barriers.add(id(getattr(shell, "kernel", None)))
+        hubs = [shell, shell.displayhook, shell.history_manager, getattr(shell, "kernel", None)]
+        hubs += [shell.user_ns, shell.user_global_ns, shell.user_ns_hidden]
+        hubs += [*history.script_namespaces(shell), *inert.module_globals().values()]
+        self._barriers = set(map(id, hubs))
+        loops = [sys.modules["asyncio"].AbstractEventLoop] if "asyncio" in sys.modules else []
+        self._leaves: tuple[type, ...] = (*_LEAVES, logging.Logger, *loops)
 
-    def run(self, *, variables: bool) -> Findings:
+    def run(self, hidden: list[Root], variables: Mapping[str, object]) -> Findings:
+        unread = iter(self._worth_a_look(variables))
+        fresh = itertools.chain(
+            ((root, root.value) for root in hidden),
+            (piece for name in unread for piece in self._pieces(name, variables[name])),
+        )
         roots: list[Root] = []
-        skipped: list[str] = []
         waiting: collections.deque[tuple[Root, Iterator[bool]]] = collections.deque()
+        begun: list[Root] = []  # the latest, whose variable may have more pieces
 
-        def take_turn(root: Root, walk: Iterator[bool]) -> None:
-            if next(walk, False):
-                waiting.append((root, walk))
+        def begin() -> bool:
+            for root, start in fresh:
+                begun[:] = [root]
+                walk = self._walk(root, start)
+                if more := next(walk, False):
+                    waiting.append((root, walk))
+                if more or root.blocks:
+                    roots.append(root)
+                return True
+            begun.clear()
+            return False
 
-        def begin(root: Root, starts: list[object], *barriers: object) -> None:
-            roots.append(root)
-            take_turn(root, self._walk(root, starts, {*map(id, barriers)}))
+        def resume() -> bool:
+            if waiting:
+                root, walk = waiting.popleft()
+                if next(walk, False):
+                    waiting.append((root, walk))
+            return bool(waiting)
 
-        if not self._array_types:
-            return Findings([], [])
-        for failure in history.failures(self._shell):
-            name = type(failure.error).__name__ if failure.error is not None else "earlier error"
-            begin(Root(TRACEBACK, f"last traceback ({name})", value=failure), list(failure))
-        for label, value in history.outputs(self._shell):
-            begin(Root(OUTPUT, label, value=value), [value])
-        hidden = len(roots)
-        names, values = self._variables() if variables else ([], {})
-        for position, name in enumerate(names):
-            if time.monotonic() > self._deadline:
-                skipped = names[position:]
+        for step in itertools.cycle((begin, resume)):
+            until = time.monotonic() + _SLICE_SECONDS
+            while step() and time.monotonic() < until:
+                pass
+            if not (begun or waiting) or time.monotonic() > self._deadline:
                 break
-            value = values[name]
-            for label, starts in self._pieces(name, value):
-                barriers = () if starts and starts[0] is value else (value,)
-                begin(Root(VARIABLE, label, name, value), starts, *barriers)
-        while waiting and time.monotonic() < self._deadline:
-            take_turn(*waiting.popleft())
-        skipped[:0] = dict.fromkeys(root.name or root.label for root, _ in waiting)
-        return Findings([root for root in roots[hidden:] + roots[:hidden] if root.blocks], skipped)
+        unfinished = (root.name or root.label for root in (*(r for r, _ in waiting), *begun))
+        skipped = [*dict.fromkeys(unfinished), *unread]
+        return Findings(sorted((root for root in roots if root.blocks), key=_claim), skipped)
 
-    def _variables(self) -> tuple[list[str], dict[str, object]]:
-        """The names worth a look: arrays, then models and the like, then the rest."""
-        values = history.variables(self._shell)
-        ranked: tuple[list[str], ...] = ([], [], [], [])
-        ranks: dict[int, int] = {}
-        for name, value in values.items():
-            rank = ranks.get(id(type(value)))
-            if rank is None:
+    def _worth_a_look(self, variables: Mapping[str, object]) -> list[str]:
+        """The names of arrays, then of models and the like, then of the rest."""
+        arrays: list[str] = []
+        models: list[str] = []
+        rest: list[str] = []
+        shelves: dict[int, list[str]] = {}
+        for name, value in variables.items():
+            shelf = shelves.get(id(type(value)))
+            if shelf is None:
                 cls = type(value)
-                kind = self._kind(cls)
-                if kind is _LEAF:
-                    rank = 3
+                if isinstance(kind := self._kind(cls), Framework):
+                    shelf = arrays
+                elif kind is _LEAF and not inert.is_subclass(cls, (type,)):
+                    shelf = []
                 else:
-                    rank = 0 if isinstance(kind, Framework) else 1 if _from_library(cls) else 2
-                ranks[id(cls)] = rank
-            ranked[rank].append(name)
-        return ranked[0] + ranked[1] + ranked[2], values
+                    shelf = models if _from_library(cls) else rest
+                shelves[id(cls)] = shelf
+            shelf.append(name)
+        return arrays + models + rest
 
-    def _pieces(self, name: str, value: object) -> list[tuple[str, list[object]]]:
-        """A variable under the labels that tell its user most."""
+    def _pieces(self, name: str, value: Any) -> Iterator[tuple[Root, object]]:
+        """A variable under the labels that tell its user most, each with where to start."""
         cls = type(value)
-        if _is(cls, _CONTAINERS):
-            return [(f"{name}[...]", [value])]
-        if self._kind(cls) is not _OTHER or _from_library(cls):
-            return [(name, [value])]
-        attributes = _attributes(value)
-        if len(attributes) > _MOST_ATTRIBUTES:
-            attributes = {}
-        return [
-            *(
-                (f"{name}.{key}" + ("[...]" if _is(type(item), _CONTAINERS) else ""), [item])
-                for key, item in attributes.items()
-                if self._kind(type(item)) is not _LEAF
-            ),
-            (name, [value]),
-        ]
+        for key, item in self._attributes(value).items():
+            if self._kind(type(item)) is not _LEAF:
+                yield Root(VARIABLE, _label(f"{name}.{key}", item), value, name), item
+        if self._kind(cls) is not _LEAF:
+            yield Root(VARIABLE, _label(name, value), value, name), value
+
+    def _attributes(self, value: Any) -> Mapping[str, object]:
+        cls = type(value)
+        if id(cls) not in self._storage:
+            plain = self._kind(cls) is _OTHER and not _from_library(cls)
+            self._storage[id(cls)] = inert.storage(cls) if plain else {}
+        if type.__subclasscheck__(type, cls) and inert.package(value) == "__main__":
+            members = inert.read(type, "__dict__", value).copy()
+            return {key: item for key, item in members.items() if type(key) is str}
+        return inert.attributes(value, self._storage[id(cls)], _MOST_ATTRIBUTES)
 
     def _kind(self, cls: type) -> object:
         kind = self._kinds.get(id(cls))
         if kind is None:
-            kind = (
-                _LEAF if _is(cls, _LEAVES) else _FUNCTION if cls is types.FunctionType else _OTHER
-            )
+            kind = _LEAF if inert.is_subclass(cls, self._leaves) else _OTHER
             for framework, array_types in self._array_types:
-                if _is(cls, array_types):
+                if inert.is_subclass(cls, array_types):
                     kind = framework
             self._kinds[id(cls)] = kind
         return kind
 
-    def _walk(self, root: Root, pending: list[Any], seen: set[int]) -> Iterator[bool]:
+    def _walk(self, root: Root, start: object) -> Iterator[bool]:
         """Collect the root's blocks, and yield True after each turn that leaves work."""
         kinds, barriers = self._kinds, self._barriers
-        while True:
-            batch, opened = pending[-_TURN:], []
-            del pending[-_TURN:]
+        # An attribute does not lead back to its owner. The values keep their ids from being reused.
+        seen: dict[int, object] = {} if start is root.value else {id(root.value): root.value}
+        nodes: dict[int, object] = {}
+        streams: list[Iterator[Any]] = [iter([start])]
+        work = 0
+        while streams:
+            batch = list(itertools.islice(streams[-1], _TURN))
+            if len(batch) < _TURN:
+                streams.pop()
+            opened = []
             for item in batch:
                 kind = kinds.get(id(type(item))) or self._kind(type(item))
                 if kind is _LEAF or id(item) in seen or id(item) in barriers:
                     continue
-                seen.add(id(item))
-                if kind is _OTHER:
-                    opened.append(item)
-                elif kind is _FUNCTION:  # not its globals, which are a module's
-                    pending += (item.__closure__, item.__defaults__, item.__kwdefaults__)
-                elif isinstance(kind, Framework):
-                    _collect(root, kind, item)
-            pending += gc.get_referents(*opened)
-            if not pending:
-                return
-            if len(seen) > _TURN or len(batch) == _TURN:
+                seen[id(item)] = item
+                if kind is _SEQUENCE and len(item) > _TURN:
+                    streams.append(iter(item))
+                    continue
+                opened.append(item)
+                if isinstance(kind, Framework) and _collect(root, kind, item):
+                    streams.append(autograd.kept_by(item, nodes))
+            if found := gc.get_referents(*opened):
+                streams.append(iter(found))
+            root.has_graph |= bool(nodes)
+            work += len(batch) + 10
+            if streams and work >= _TURN:
+                work = 0
                 yield True
 
 
-def _collect(root: Root, framework: Framework, array: object) -> None:
+def _from_library(cls: type) -> bool:
+    return any(inert.package(base) in LIBRARIES for base in inert.ancestors(cls))
+
+
+def _label(name: str, value: object) -> str:
+    return f"{name}[...]" if inert.is_subclass(type(value), _CONTAINERS) else name
+
+
+def _collect(root: Root, framework: Framework, array: object) -> bool:
+    """Add an array's memory to a root. Return whether there is a graph behind it to follow."""
     try:
         blocks = list(framework.blocks(array))
     except Exception:  # an array with no memory of its own to show, such as a wrapper or a fake
-        return
+        return False
     for block in blocks:
         key = block.ordinal, block.key
         if known := root.blocks.get(key):
             root.blocks[key] = known._replace(
-                bytes=max(known.bytes, block.bytes),
-                viewed=known.viewed + block.viewed,
-                has_graph=known.has_graph or block.has_graph,
+                bytes=max(known.bytes, block.bytes), viewed=known.viewed + block.viewed
             )
         elif block.bytes:
             root.blocks[key] = block
+        if framework.keeps_pool:
+            root.pool = framework.title
+        root.has_graph |= block.has_graph
+    # A loss that was moved to the CPU has no block, and keeps its graph all the same.
+    return framework.package == "torch" and (not blocks or blocks[0].has_graph)
+
+
+def _hidden_roots(shell: Any) -> list[Root]:
+    return [
+        *(Root(TRACEBACK, each.label, each) for each in history.failures(shell)),
+        *(Root(OUTPUT, label, value) for label, value in history.outputs(shell)),
+    ]
 
 
 def search(
     shell: Any,
     frameworks: list[Framework],
+    variables: Mapping[str, object] | None = None,
     *,
-    variables: bool = True,
+    hidden: bool = True,
     seconds: float = BUDGET_SECONDS,
 ) -> Findings:
-    """Search the shell. The result refers to the user's objects: do not keep it."""
+    """Search some variables, or else all, and with `hidden` the tracebacks and outputs too.
+
+    The result refers to the user's objects: do not keep it.
+    """
+    started = [each for each in frameworks if each.started()]
+    if not started:
+        return Findings([], [])
     collecting = gc.isenabled()
     gc.disable()  # a collection would spend the budget, and run the user's finalizers
     try:
-        return _Search(shell, frameworks, seconds).run(variables=variables)
+        return _Search(shell, started, seconds).run(
+            _hidden_roots(shell) if hidden else [],
+            history.variables(shell) if variables is None else variables,
+        )
     finally:
         if collecting:
             gc.enable()

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from . import cuda, frameworks, free, oom, why
+from . import cuda, frameworks, free, history, oom, why
 from .agent import Agent
 from .choice import Choice
 from .folder import runtime_folder
-from .reports import PROTOCOL, Explanation, Look, Release, Setting, Status, Usage
+from .reports import PROTOCOL, Explanation, Look, Release, Setting, Shortage, Status, Usage
 from .settings import Settings
 from .turns import Turns
 
@@ -44,7 +44,8 @@ class Session:
 
     def _after_cell(self) -> None:
         for framework in self._frameworks:
-            framework.after_cell()
+            with contextlib.suppress(Exception):  # IPython would print it under every cell
+                framework.after_cell()
 
     def usage(self) -> dict[str, Usage]:
         return {
@@ -82,14 +83,24 @@ class Session:
     def why(self, look: Look) -> Explanation:
         return why.explain(self._needed_shell(), self._frameworks, look())
 
-    def free(self, look: Look, names: Sequence[str] = (), *, everything: bool = False) -> Release:
-        return free.free(self._needed_shell(), self._frameworks, look, names, everything=everything)
+    def free(
+        self,
+        look: Look,
+        names: Sequence[str] = (),
+        *,
+        everything: bool = False,
+        spare_last_cell: bool = False,
+    ) -> Release:
+        shell = self._needed_shell()
+        spared = history.left_by_last_cell(shell) if spare_last_cell else set()
+        return free.free(shell, self._frameworks, look, names, everything=everything, spared=spared)
 
     def trim(self, look: Look) -> Release:
         return free.trim(self._frameworks, look)
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return oom.out_of_memory(error, self._frameworks)
+    def shortage(self, error: BaseException) -> Shortage | None:
+        """None unless the error is a GPU's running out of memory."""
+        return oom.shortage(error, self._frameworks)
 
     def pinned_by_traceback(self) -> int:
         return free.pinned_by_traceback(self._needed_shell(), self._frameworks)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 from . import cuda
 from .frameworks import combined, usage_on
 from .frameworks.base import Block, Framework
 from .oom import out_of_memory
-from .reports import Breakdown, Explanation, Gpu, Part, Usage, bare
-from .search import TRACEBACK, VARIABLE, Findings, Root, search
+from .reports import Breakdown, Explanation, Gpu, Part, bare
+from .search import OUTPUT, TRACEBACK, VARIABLE, Findings, Key, Root, search
 from .sizes import MIB, format_bytes
 
-_MOST_VARIABLES = 12
+_MOST_ROWS = 12  # of each kind
+_SUMMARIES = {
+    VARIABLE: ("variables", "%gpumem free NAME"),
+    TRACEBACK: ("tracebacks", "%gpumem free --all"),
+    OUTPUT: ("outputs", "%gpumem free --all"),
+}
 _RESTART = "only a restart"
 
 
@@ -28,7 +32,7 @@ def explain(shell: Any, frameworks: list[Framework], gpus: list[Gpu]) -> Explana
         if not (device or own or children):
             continue
         found = _found(findings, device.ordinal, frameworks) if device else []
-        parts = _balance(found, usage_on(device, frameworks) if device else {}, own)
+        parts = _balance(found, device, frameworks, own)
         parts.append(_part("children", "child processes", children, "", "end those processes"))
         devices.append(
             Breakdown(
@@ -52,7 +56,7 @@ def _part(kind: str, label: str, size: int, detail: str, remedy: str) -> Part:
 
 def _found(findings: Findings, ordinal: int, frameworks: list[Framework]) -> list[Part]:
     """A part for each variable, largest first, and then for each traceback and output."""
-    holders: dict[tuple[int, Hashable], list[Root]] = {}
+    holders: dict[Key, list[Root]] = {}
     for root in findings.roots:
         for key in root.blocks:
             holders.setdefault(key, []).append(root)
@@ -61,81 +65,96 @@ def _found(findings: Findings, ordinal: int, frameworks: list[Framework]) -> lis
         if blocks := [block for block in owned if block.ordinal == ordinal]:
             sized.append((sum(block.bytes for block in blocks), root, blocks))
     sized.sort(key=lambda entry: -entry[0])
-    named = [entry for entry in sized if entry[1].kind == VARIABLE]
-    hidden = [entry for entry in sized if entry[1].kind != VARIABLE]
 
     def describe(size: int, root: Root, blocks: list[Block]) -> Part:
-        sharers = [other for block in blocks for other in holders[ordinal, block.key]]
-        viewed = sum(
-            other.blocks[ordinal, block.key].viewed
-            for block in blocks
-            for other in holders[ordinal, block.key]
-        )
+        keys = [(ordinal, block.key) for block in blocks]
+        sharers = list(dict.fromkeys(other for key in keys for other in holders[key]))
+        viewed = sum(other.blocks[key].viewed for key in keys for other in holders[key])
         details = [f"in {len(blocks):,} tensors"] if len(blocks) > 1 else []
-        remedy = _remedy(root, sharers, frameworks)
+        remedy = _remedy(sharers, frameworks)
+        if root.pool:
+            remedy += f" returns it to {root.pool}'s pool"
         if size - viewed > MIB and viewed < size / 2:
             details.append(f"a view of {format_bytes(viewed)} that keeps all of its storage")
-            remedy = f"replace it with a copy (clone), or {remedy}"
-        if any(block.has_graph for block in blocks):
+            remedy += ", or keep a copy (clone) in place of the view"
+        if root.has_graph and root.kind == VARIABLE:
             details.append("keeps an autograd graph alive; store .detach() or .item() instead")
         return _part(root.kind, root.label, size, "; ".join(details), remedy)
 
-    parts = [describe(*entry) for entry in named[:_MOST_VARIABLES]]
-    if rest := named[_MOST_VARIABLES:]:
-        label, size = f"{len(rest):,} smaller variables", sum(entry[0] for entry in rest)
-        parts.append(_part(VARIABLE, label, size, "", "%gpumem free NAME"))
-    return parts + [describe(*entry) for entry in hidden]
+    parts = []
+    for kind, (plural, remedy) in _SUMMARIES.items():
+        entries = [entry for entry in sized if entry[1].kind == kind]
+        # However small, a tensor with a graph can be what holds the unreachable part.
+        graphs = [entry for entry in entries[_MOST_ROWS:] if entry[1].has_graph][:_MOST_ROWS]
+        shown = [describe(*entry) for entry in entries[:_MOST_ROWS] + graphs]
+        parts += shown
+        if count := len(entries) - len(shown):
+            size = sum(entry[0] for entry in entries) - sum(part["bytes"] for part in shown)
+            parts.append(_part(kind, f"{count:,} smaller {plural}", size, "", remedy))
+    return parts
 
 
-def _remedy(root: Root, sharers: list[Root], frameworks: list[Framework]) -> str:
-    names = list(dict.fromkeys(other.name for other in (root, *sharers) if other.name))
-    named = [other.value for other in sharers if other.kind == VARIABLE]
+def _remedy(holders: list[Root], frameworks: list[Framework]) -> str:
+    """The command that lets go of memory in every place that holds it."""
+    names = list(dict.fromkeys(root.name for root in holders if root.name))
+    named = {id(root.value) for root in holders if root.kind == VARIABLE}
     # An output that is the variable itself goes with the name, and an OOM traceback always goes.
     needs_all = any(
-        not out_of_memory(other.value.error, frameworks)
-        if other.kind == TRACEBACK
-        else not any(other.value is value for value in named)
-        for other in dict.fromkeys(sharers)
-        if other.kind != VARIABLE
+        not out_of_memory(root.value.error, frameworks)
+        if root.kind == TRACEBACK
+        else id(root.value) not in named
+        for root in holders
     )
-    shown = names if len(names) <= 4 else [*names[:4], "..."]
-    return " ".join(["%gpumem free", *(["--all"] if needs_all else []), *shown])
+    words = ["%gpumem free", *(["--all"] if needs_all else []), *names[:_MOST_ROWS]]
+    if len(names) > _MOST_ROWS:
+        words.append(f"and the {len(names) - _MOST_ROWS:,} other variables that share it")
+    return " ".join(words)
 
 
-def _balance(found: list[Part], usages: dict[Framework, Usage], own: int | None) -> list[Part]:
+def _balance(
+    found: list[Part], device: cuda.Device | None, frameworks: list[Framework], own: int | None
+) -> list[Part]:
     """Add what the search cannot see, and make the sum the driver's figure."""
+    usages = usage_on(device, frameworks) if device else {}
     allocated = combined(list(usages.values()))["allocated"]
     parts = _within(found, allocated)
-    if allocated is not None:
-        parts.append(
-            _part(
-                "unreachable",
-                "live, but not reachable by name",
-                allocated - sum(part["bytes"] for part in parts),
-                "reference cycles, autograd graphs, and what libraries keep, such as workspaces",
-                "%gpumem free collects cycles; a graph goes with its tensor",
-            )
-        )
+    unreachable = (allocated or 0) - sum(part["bytes"] for part in parts)
+    if unreachable >= MIB:  # less is the allocator's rounding
+        detail = "reference cycles, and what modules and libraries keep, such as workspaces"
+        remedy = "%gpumem free for cycles; only a restart for the rest"
+        label = "live, but not reachable by name"
+        parts.append(_part("unreachable", label, unreachable, detail, remedy))
     hidden_pools = []
     for framework, usage in usages.items():
         if usage["cached"] is None:
-            hidden_pools.append(framework.title)
-        elif framework.keeps_pool:
-            detail = f"free for {framework.title} to reuse, but for nobody else"
-            label = f"{framework.title}'s pool"
-            parts.append(_part("cache", label, usage["cached"], detail, _RESTART))
-        else:
-            label = f"{framework.title}'s cache"
-            parts.append(_part("cache", label, usage["cached"], "", "%gpumem free"))
+            hidden_pools.append(f"{framework.title}'s pool")
+        elif device:
+            parts += _cache(framework, device, usage["cached"])
     if own is None:
         return parts
     parts = _within(parts, own)
-    label, detail = "context and libraries", ""
-    if hidden_pools:
-        label = f"{' and '.join(hidden_pools)}'s pool, {label}"
-        detail = "the framework does not report its pool's size"
+    label = ", ".join([*hidden_pools, "context and libraries"])
+    detail = "the framework does not report its pool's size" if hidden_pools else ""
     rest = own - sum(part["bytes"] for part in parts)
     return [*parts, _part("context", label, rest, detail, _RESTART)]
+
+
+def _cache(framework: Framework, device: cuda.Device, cached: int) -> list[Part]:
+    title = framework.title
+    if framework.keeps_pool:
+        detail = f"free for {title} to reuse, but for nobody else"
+        return [_part("cache", f"{title}'s pool", cached, detail, _RESTART)]
+    stranded = min(cached, getattr(framework, "stranded", lambda _: 0)(device))
+    return [
+        _part("cache", f"{title}'s cache", cached - stranded, "", "%gpumem free"),
+        _part(
+            "cache",
+            f"{title}'s cache, between live tensors",
+            stranded,
+            f"{title} can reuse it, but gives back only whole segments",
+            "delete the tensors beside it, or restart",
+        ),
+    ]
 
 
 def _within(parts: list[Part], total: int | None) -> list[Part]:

@@ -52,9 +52,9 @@ def free(*names: str, all: bool = False) -> results.Release:
     The variables that are named are deleted. With `all`, the traceback and the outputs that
     hold GPU memory go too.
     """
-    for name in names:
-        if not isinstance(name, str):
-            raise ValueError(f'free takes names, as in free("model"), not a {type(name).__name__}')
+    if wrong := [type(name).__name__ for name in names if not isinstance(name, str)]:
+        del names  # or this error's traceback would keep the very object alive
+        raise ValueError(f'free takes names, as in free("model"), not a {wrong[0]}')
     return results.release(here.session().free(here.look, names, everything=bool(all)))
 
 

@@ -52,7 +52,7 @@ def _free(rest: str) -> object:
     parser.add_argument("names", nargs="*")
     parser.add_argument("--all", action="store_true")
     options = parser.parse_intermixed_args(rest.replace(",", " ").split())
-    return api.free(*options.names, all=options.all)
+    return api.free(*(name.strip("'\"") for name in options.names), all=options.all)
 
 
 def _kill(rest: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import sys
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -19,6 +20,7 @@ from ..kernel import session
 class GpumemMagics(Magics):
     shell: Any
     hints = Bool(True, help="Explain an out-of-memory error under its traceback.").tag(config=True)
+    _known_error = 0  # the id of the last error shown, which must not be kept alive
 
     @line_cell_magic
     def gpumem(self, line: str, cell: str | None = None) -> object:
@@ -64,23 +66,34 @@ class GpumemMagics(Magics):
         if last is None:
             return None
         value = shell.compile(ast.Expression(last.value), name, "eval")
-        return eval(value, shell.user_global_ns, shell.user_ns)
+        result = eval(value, shell.user_global_ns, shell.user_ns)
+        return None if shell.displayhook.semicolon_at_end_of_expression(source) else result
+
+    def note_failure(self, _info: object = None) -> None:
+        self._known_error = id(getattr(sys, "last_value", None))
 
     def explain_failure(self, result: ExecutionResult | None) -> None:
         error = result.error_in_exec if result else None
+        shown = getattr(sys, "last_value", None)
+        if error is None and id(shown) != self._known_error:
+            error = shown  # %run shows a script's error without failing the cell
+        self.note_failure()
         if error is None or not self.hints:
             return
         with contextlib.suppress(Exception):  # a fault of ours must not bury the user's error
-            if session.current()[0].is_out_of_memory(error):
+            if shortage := session.current()[0].shortage(error):
                 from .hints import hint
 
-                print(hint())
+                print(hint(shortage))
 
 
 def load(shell: InteractiveShell) -> None:
+    unload(shell)
     session.current()
     magics = GpumemMagics(shell)
     shell.register_magics(magics)
+    magics.note_failure()
+    shell.events.register("pre_run_cell", magics.note_failure)
     shell.events.register("post_run_cell", magics.explain_failure)
 
 
@@ -88,6 +101,7 @@ def unload(shell: Any) -> None:
     """Remove the magics and the hint. Limits stay, and so does the agent, which the panel uses."""
     magics = shell.magics_manager.registry.pop(GpumemMagics.__name__, None)
     if magics is not None:
+        shell.events.unregister("pre_run_cell", magics.note_failure)
         shell.events.unregister("post_run_cell", magics.explain_failure)
         shell.configurables.remove(magics)
         for table in shell.magics_manager.magics.values():

@@ -96,6 +96,8 @@ class Measurement:
         # A new maximum is exact, unless the code reset the counter after a higher one.
         counted, sampled = after["peak"] or 0, self._highest[uuid]
         exact = counted > (before["peak"] or 0) and counted >= sampled
+        if counted < (before["peak"] or 0):  # the code reset it, so it is this block's at least
+            sampled = max(sampled, counted)
         change = after["allocated"] - (before["allocated"] or 0)
         return DeviceMeasurement(index, change, counted if exact else sampled, exact, driver_change)
 

@@ -119,6 +119,7 @@ class Release:
     freed: int | None
     notes: list[str]
     kept: dict[str, int]  # the bytes of each traceback and output that only `all` drops
+    needs_restart: bool  # to get a framework's pool back
 
     def __repr__(self) -> str:
         title = "Kept, as each may be the only copy of a result. `%gpumem free --all` drops them:"
@@ -127,4 +128,7 @@ class Release:
 
 
 def release(report: reports.Release) -> Release:
-    return _pick(Release, report, kept={each["label"]: each["bytes"] for each in report["kept"]})
+    kept: dict[str, int] = {}
+    for each in report["kept"]:
+        kept[each["label"]] = kept.get(each["label"], 0) + each["bytes"]
+    return _pick(Release, report, kept=kept)

@@ -1,0 +1,85 @@
+"""Looking at the user's objects without running their code.
+
+Attribute access, isinstance, hashing and comparison can each be overridden, by a class or by its
+metaclass. These functions go through the built-in types' own descriptors instead.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+
+class _Plain:
+    pass
+
+
+# A proxy written in C has a __dict__ descriptor too, which forwards to what it stands for.
+_PLAIN_DICT = vars(_Plain)["__dict__"].__doc__
+
+
+def read(base: type, name: str, value: object) -> Any:
+    """An attribute as the built-in class `base` defines it."""
+    return vars(base)[name].__get__(value)
+
+
+def is_subclass(cls: type, bases: tuple[type, ...]) -> bool:
+    return any(type.__subclasscheck__(base, cls) for base in bases)
+
+
+def class_name(value: object) -> str:
+    return str.__str__(read(type, "__name__", type(value)))
+
+
+def package(cls: type) -> str:
+    module = read(type, "__dict__", cls).get("__module__")
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def ancestors(cls: type) -> tuple[type, ...]:
+    return read(type, "__mro__", cls)  # type: ignore[no-any-return]
+
+
+def module_globals() -> dict[str, dict[str, object]]:
+    """Each imported module's namespace. A lazy module stays unloaded."""
+    return {
+        name: read(types.ModuleType, "__dict__", module)
+        for name, module in sys.modules.copy().items()
+        if is_subclass(type(module), (types.ModuleType,))
+    }
+
+
+def storage(cls: type) -> dict[str, Any]:
+    """The descriptors of an instance's __dict__ and slots."""
+    found = {}
+    for base in ancestors(cls):
+        members = read(type, "__dict__", base)
+        for name, member in members.items():
+            if type(member) is types.MemberDescriptorType:
+                wanted = "__slots__" in members or member.__name__ == "__dict__"
+            else:
+                wanted = type(member) is types.GetSetDescriptorType and (
+                    (member.__name__, member.__doc__) == ("__dict__", _PLAIN_DICT)
+                )
+            if wanted and member.__objclass__ is base and type(name) is str:
+                found[name] = member
+    return found
+
+
+def attributes(value: object, descriptors: Mapping[str, Any], most: int) -> dict[str, object]:
+    """What an instance stores, given its class's `storage`; nothing if that exceeds `most`."""
+    found: dict[str, object] = {}
+    for name, descriptor in descriptors.items():
+        try:
+            item = descriptor.__get__(value)
+        except AttributeError:  # an empty slot
+            continue
+        if name != "__dict__":
+            found[name] = item
+        elif dict.__len__(item) > most:
+            return {}
+        else:
+            found.update(pair for pair in list(dict.items(item)) if type(pair[0]) is str)
+    return found

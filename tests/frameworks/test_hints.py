@@ -1,0 +1,104 @@
+"""The lines under an out-of-memory traceback."""
+
+import re
+
+import pytest
+
+from jupyter_gpumem.kernel.sizes import format_bytes
+from tests.frameworks.holding import Notebook
+from tests.support.server import add_kernelspec
+
+pytestmark = pytest.mark.frameworks
+
+
+def hint(notebook, code, *, fails=True):
+    lines = re.findall("^gpumem: (.*)", notebook.run(code, fails=fails).text, re.MULTILINE)
+    assert len(lines) <= 5
+    return "\n".join(lines)
+
+
+def test_the_hint_names_this_kernels_own_cause(gpu, start_kernel, python_with):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
+    pins = f"this traceback now pins {format_bytes(15 * notebook.unit)}: `%gpumem free`"
+    assert hint(notebook, "train()") == pins
+    assert notebook.value("__import__('sys').last_type is torch.OutOfMemoryError")
+    assert hint(notebook, "pass", fails=False) == ""
+    with notebook.giving_back(15):
+        notebook.run("%gpumem free")
+
+    assert hint(notebook, "try: train()\nexcept Exception as e: raise OSError from e") == pins
+    notebook.run("%gpumem free")
+    (gpu.folder / "script.py").write_text("train()")
+    assert hint(notebook, "%run -i script.py") == pins
+    notebook.run("%gpumem free")
+
+    assert "more than the whole GPU" in hint(notebook, "take(10_000)")
+    text = hint(notebook, "held = take(12)\ntake(8)")
+    assert text == f"this kernel holds {format_bytes(notebook.held())}: `%gpumem why`"
+    notebook.run("%gpumem free held")
+
+    notebook.run("%gpumem limit 0.25")
+    limit, free = notebook.value("gm.limit().bytes"), gpu.gpus()[0]["free"]
+    assert hint(notebook, "take(8)") == (
+        f"your own limit of {format_bytes(limit)} was reached; "
+        f"the GPU has {format_bytes(free)} free: raise it with `%gpumem limit`"
+    )
+    notebook.run("%gpumem limit 0.9\ntake(8);")
+
+
+def test_other_errors_get_nothing_and_the_hint_can_be_turned_off(gpu, start_kernel, python_with):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
+    for code in ("take(1) + take(2)", "raise MemoryError", "raise OSError('out of memory')"):
+        assert hint(notebook, code) == ""
+    assert hint(notebook, "try: take(99)\nexcept RuntimeError: pass", fails=False) == ""
+    notebook.run("%reload_ext jupyter_gpumem")
+    assert len(hint(notebook, "take(10_000)").splitlines()) == 1
+    notebook.run("%config GpumemMagics.hints = False")
+    assert hint(notebook, "take(99)") == ""
+    notebook.run("%config GpumemMagics.hints = True\n%unload_ext jupyter_gpumem")
+    assert hint(notebook, "take(99)") == ""
+
+
+def test_the_hint_names_the_notebook_that_holds_the_gpu(gpu, start_server, python_with):
+    add_kernelspec(gpu, "torch", python_with("torch"))
+    server = start_server(gpu)
+    other = Notebook(gpu, server.open("analysis.ipynb", "torch"))
+    mine = Notebook(gpu, server.open("mine.ipynb", "torch"), first="%load_ext jupyter_gpumem")
+    other.run("held = take(11)")
+    mine.run("%gpumem limit 0.2")  # which is hit as well, but raising it would not help
+    amount = re.escape(format_bytes(other.held()))
+    expected = rf"analysis\.ipynb, idle for \d+ \w+, holds {amount}: free or stop it .*"
+    assert re.fullmatch(expected, hint(mine, "take(8)"))
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+def test_a_limit_that_is_fixed_at_the_start(gpu, start_kernel, python_with, framework):
+    limit = "%gpumem limit 0.1"
+    notebook = Notebook.start(gpu, start_kernel, python_with, framework, first=limit)
+    notebook.run("def fit():\n    first = take(1)\n    take(1)")
+    cause, pins = hint(notebook, "fit()").splitlines()
+    assert re.fullmatch("your own limit of .* free: restart, and raise it with .*", cause)
+    assert pins == f"this traceback now pins {format_bytes(notebook.unit)}: `%gpumem free`"
+    assert "became reusable" in notebook.run("%gpumem free").text
+    notebook.run("smaller = take(1)")
+
+
+def test_jax_stopping_at_its_own_share(gpu, start_kernel, python_with):
+    first = "%env XLA_PYTHON_CLIENT_MEM_FRACTION=0.02"
+    notebook = Notebook.start(gpu, start_kernel, python_with, "jax", first=first)
+    assert "JAX stopped at its own share" in hint(notebook, "take(1)")
+
+
+# These two find no GPU on the simulator, so their errors are raised by hand.
+@pytest.mark.parametrize(
+    ("framework", "error"),
+    [
+        ("cupy", "cupy.cuda.memory.OutOfMemoryError(1 << 40, 0)"),
+        ("paddle", "MemoryError('Out of memory error on GPU 0. Cannot allocate 1024.00GB memory')"),
+    ],
+)
+def test_the_errors_of_cupy_and_paddle(gpu, start_kernel, python_with, framework, error):
+    kernel = start_kernel(gpu, python_with(framework))
+    kernel.run(f"%load_ext jupyter_gpumem\nimport {framework}")
+    assert hint(kernel, f"raise {error}").startswith("1024.0 GiB was asked for")
+    assert hint(kernel, "raise MemoryError") == ""
