@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from .machine.processes import SHORTEST_INTERVAL
 from .machine.readings import Viewer
 from .overview import doctor, kill
 from .overview.monitor import Monitor
@@ -40,14 +41,20 @@ def _say(text: str) -> None:
 
 
 def _confirm() -> bool:
-    if not sys.stdin.isatty():
+    if not (sys.stdin and sys.stdin.isatty()):
         _say("There is no terminal to ask in; pass --yes to go ahead.")
         return False
-    return kill.ask()
+    try:
+        return kill.ask()
+    except KeyboardInterrupt:
+        return False
 
 
 def _show(monitor: Monitor, *, as_json: bool, watch: bool) -> int:
     snapshot = monitor.snapshot()
+    if any(holder.stray for holder in snapshot.holders):  # to tell whether it is working
+        time.sleep(SHORTEST_INTERVAL)
+        snapshot = monitor.snapshot()
     while True:
         if as_json:
             _say(json.dumps(snapshot.to_dict()))

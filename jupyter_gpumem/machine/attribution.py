@@ -42,7 +42,7 @@ def attribute(
     now: float,
     stale: bool = False,
 ) -> Snapshot:
-    listing = read_listing(reading, table, reports, stale=stale)
+    listing = read_listing(reading, table, reports, viewer, stale=stale)
     by_pid = {kernel.pid: kernel for kernel in kernels if kernel.pid}
     census, outlines, owner = _outlines(table, listing, frozenset(by_pid), viewer)
 
@@ -65,10 +65,9 @@ def attribute(
         kernel, report, held = by_pid.get(group.root.pid), inside.get(group), uses[group]
         if report:
             _add_own_figures(held, report, reading.devices)
-        for device in reading.devices if group.suspected_gpus else ():
-            if device.index in group.suspected_gpus and device.uuid:
-                held.setdefault(device.uuid, DeviceUse(None, "unattributed"))
-        on_gpu = not census.holders.isdisjoint(outline.pids)
+        for gpu in group.suspected_gpus:
+            held.setdefault(gpu.uuid, DeviceUse(None, "unattributed"))
+        on_gpu = bool(report and report.devices) or not census.holders.isdisjoint(outline.pids)
         if not (held or on_gpu or _always_shown(outline, kernel, viewer)):
             continue
         if held:
@@ -130,7 +129,7 @@ def _outline(group: Group, census: Census) -> Holder:
         name = f"workers of {root.notebook if root.connection and root.notebook else name}"
         note = root.notebook and f"Started from {root.notebook}."
     elif root.notebook:
-        state, note = "detached", f"Detached from {root.notebook}, whose kernel is gone."
+        state, note = "detached", f"Detached from {root.notebook}."
     elif group.suspected_gpus:
         note = "It has the GPU open, and may hold some of the unattributed memory."
     return Holder(
@@ -145,9 +144,7 @@ def _outline(group: Group, census: Census) -> Holder:
         host_bytes=_sum([member.rss for member in members]),
         note=note,
         unavailable={"stop": reason} if reason else {},
-        detached_pids=tuple(
-            member.pid for member in members if group.is_kernel and member.group != root.group
-        ),
+        detached_pids=tuple(each.pid for each in members if group.is_detached(each, census.table)),
         foreign=foreign,
         current=census.viewer.is_kernel and census.viewer.pid in pids,
     )
@@ -179,7 +176,9 @@ def _with_kernel(
 ) -> Holder:
     state, since = holder.state, None
     if report:
-        state, since = "busy" if report.busy else "idle", report.idle_since
+        # Between cells, a stray's threads and children can still be at work.
+        busy = report.busy or (holder.stray and state == "busy")
+        state, since = "busy" if busy else "idle", report.idle_since
         holder = holder._replace(limit=report.limit, limit_problem=report.limit_problem)
     if kernel:
         since = kernel.last_activity or since

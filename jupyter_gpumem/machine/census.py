@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from . import strays
-from .listing import Listing
+from .listing import Gpu, Listing
 from .readings import Process, ProcessTable, Viewer
 
 _DISPLAY_SERVERS = re.compile(
@@ -26,7 +27,16 @@ class Group:
     is_kernel: bool = False
     members: list[Process] = field(default_factory=list)
     stray: str | None = None
-    suspected_gpus: tuple[int, ...] = ()  # whose unattributed memory it may hold
+    suspected_gpus: tuple[Gpu, ...] = ()  # whose unattributed memory it may hold
+    process_groups: set[int] = field(default_factory=set)  # of a kernel or stray itself
+
+    def is_detached(self, process: Process, table: ProcessTable) -> bool:
+        """Whether a process that was started from here is meant to outlive it."""
+        own = self.process_groups
+        outside = itertools.takewhile(
+            lambda each: each.group not in own, table.ancestry(process.pid)
+        )
+        return bool(own) and any(not each.terminal for each in outside)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,34 +62,24 @@ def take_census(
     table: ProcessTable, listing: Listing, kernels: frozenset[int], viewer: Viewer
 ) -> Census:
     """Give each process to the nearest kernel or job above it, and to one only."""
-    heads = {
-        root.pid: Group(root, is_kernel=True) for root in _kernel_roots(table, kernels, viewer)
-    }
-    for group in heads.values():
-        if group.root.pid not in kernels:
-            group.stray = strays.kernel_evidence(group.root, table)
-    kernel_groups = list(heads.values())
-
-    for tops, gpus in strays.abandoned_workers(table, listing):
-        oldest = min(tops, key=lambda top: (top.start, top.pid))
-        group = Group(oldest, stray=strays.worker_evidence(len(tops), gpus), suspected_gpus=gpus)
-        heads.update({top.pid: group for top in tops if top.pid not in heads})
-
+    heads, kernel_groups = _kernels_and_strays(table, listing, kernels, viewer)
     holders = _holders(table, listing, viewer)
     alone = {pid for pid in holders if _stands_alone(table.processes[pid], listing)}
 
-    def head_of(pid: int) -> Group | None:
-        above = (
-            each.pid for each in table.ancestry(pid) if each.pid == pid or each.pid not in alone
-        )
-        return next((heads[each] for each in above if each in heads), None)
+    def head_of(process: Process) -> Group | None:
+        for each in table.ancestry(process.pid):
+            if each.pid in heads and (each is process or each.pid not in alone):
+                group = heads[each.pid]
+                # A stray is stopped in bulk, so it has nothing that was detached from it.
+                return None if group.stray and group.is_detached(process, table) else group
+        return None
 
     jobs: dict[object, Group] = {}
     oldest_first = sorted(table.processes.values(), key=lambda each: (each.start, each.pid))
     for process in oldest_first:
-        if process.pid not in holders or head_of(process.pid):
+        if process.pid not in holders or head_of(process):
             continue
-        group = _adopter(process, kernel_groups)
+        group = _adopter(process, [each for each in kernel_groups if not each.stray])
         if group is None and process.forked and process.pid not in listing.users:
             group = jobs.get(process.lineage)  # a worker whose parent has exited
         if group is None:
@@ -89,31 +89,50 @@ def take_census(
         heads[process.pid] = group
 
     for process in oldest_first:
-        if group := head_of(process.pid):
+        if group := head_of(process):
             group.members.append(process)
     groups = [group for group in dict.fromkeys(heads.values()) if group.members]
     protected = _protected(table, listing, viewer, kernel_groups)
     return Census(table, listing, viewer, groups, holders, protected)
 
 
-def _kernel_roots(table: ProcessTable, known: frozenset[int], viewer: Viewer) -> Iterable[Process]:
-    """Each kernel's topmost process: its wrapper, if it has one."""
-    roots = known & table.processes.keys()
+def _kernels_and_strays(
+    table: ProcessTable, listing: Listing, known: frozenset[int], viewer: Viewer
+) -> tuple[dict[int, Group], list[Group]]:
+    """Their groups by the pid of each topmost process, and those that are kernels."""
+    heads: dict[int, Group] = {}
+    for root, kernel in _kernels(table, known, viewer):
+        group = heads.setdefault(root.pid, Group(root, is_kernel=True))
+        group.process_groups |= {root.group, kernel.group}
+        if root.pid not in known:
+            group.stray = strays.kernel_evidence(root, table)
+    kernels = list(heads.values())
+    for tops, gpus in strays.abandoned_workers(table, listing):
+        oldest = min(tops, key=lambda top: (top.start, top.pid))
+        group = Group(oldest, stray=strays.worker_evidence(len(tops), gpus), suspected_gpus=gpus)
+        group.process_groups = {top.group for top in tops}
+        heads.update({top.pid: group for top in tops if top.pid not in heads})
+    return heads, kernels
+
+
+def _kernels(
+    table: ProcessTable, known: frozenset[int], viewer: Viewer
+) -> Iterator[tuple[Process, Process]]:
+    """Each process of a kernel, after its topmost: the wrapper, if it has one."""
     for process in table.processes.values():
+        top = process if process.pid in known else None
         # A fork has its kernel's command line, and is no kernel.
-        if process.connection and not process.forked:
-            top = process
+        if top is None and process.connection and not process.forked:
             for ancestor in table.ancestry(process.pid):
                 if ancestor.pid in known and ancestor.connection in (None, process.connection):
                     top = ancestor
                     break
                 if ancestor.connection == process.connection:
                     top = ancestor
-            roots |= {top.pid}
-    me = table.processes.get(viewer.pid)
-    if viewer.is_kernel and me and not me.connection and me.ppid not in known:
-        roots |= {me.pid}
-    return (table.processes[pid] for pid in sorted(roots))
+        if top is None and viewer.is_kernel and process.pid == viewer.pid:
+            top = None if process.connection or process.ppid in known else process
+        if top:
+            yield top, process
 
 
 def _holders(table: ProcessTable, listing: Listing, viewer: Viewer) -> frozenset[int]:
@@ -145,8 +164,8 @@ def _adopter(process: Process, kernels: list[Group]) -> Group | None:
     by_environment = [
         each
         for each in elders
-        if process.notebook
-        and (each.root.launcher, each.root.notebook) == (process.launcher, process.notebook)
+        if process.origin
+        and (each.root.launcher, each.root.origin) == (process.launcher, process.origin)
     ]
     candidates = by_group or by_environment
     return candidates[0] if len(candidates) == 1 else None
@@ -155,7 +174,7 @@ def _adopter(process: Process, kernels: list[Group]) -> Group | None:
 def _protected(
     table: ProcessTable, listing: Listing, viewer: Viewer, kernels: list[Group]
 ) -> dict[int, str]:
-    reasons: dict[int, str] = {}
+    reasons = {1: "is the first process; ending it would end the container or the machine"}
     servers = {
         each.pid for each in table.processes.values() if _JUPYTER_SERVERS.fullmatch(each.name)
     }
@@ -176,7 +195,7 @@ def _protected(
             reasons[process.pid] = "is the MPS server, which other jobs depend on"
         elif process.pid in listing.mps:
             reasons[process.pid] = (
-                "is an MPS client, and a signal could corrupt the others; "
-                "use terminate_client in nvidia-cuda-mps-control"
+                f"{'is' if listing.trusted else 'may be'} an MPS client, and a signal could "
+                "corrupt the others; use terminate_client in nvidia-cuda-mps-control"
             )
     return reasons

@@ -13,7 +13,7 @@ import psutil
 from . import system
 from .readings import DeviceReading, DriverReading, Problem
 
-_NOT_SUPPORTED, _INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND = 3, 7, 13
+_UNINITIALIZED, _NOT_SUPPORTED, _INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND = 1, 3, 7, 13
 _ENUMERATE_SECONDS = 30
 _LARGEST_PID = 2**31 - 1  # above it, kill() would see a negative number: a group, or everyone
 
@@ -74,9 +74,7 @@ class Driver:
 
     def read(self) -> DriverReading:
         try:
-            if self._nvml is None:
-                self._start()
-            count = self._nvml.nvmlDeviceGetCount()
+            count = self._count()
         except Exception as error:
             return DriverReading(time.time(), problem=_start_problem(error))
         devices = tuple(reading for index in range(count) for reading in self._read_gpu(index))
@@ -84,6 +82,16 @@ class Driver:
         return DriverReading(
             time.time(), devices, problem, self._version, self._cuda_version, self._node_folder
         )
+
+    def _count(self) -> int:
+        if self._nvml is not None:
+            try:
+                return int(self._nvml.nvmlDeviceGetCount())
+            except Exception as error:
+                if _code(error) != _UNINITIALIZED:  # another library has shut down once too often
+                    raise
+        self._start()
+        return int(self._nvml.nvmlDeviceGetCount())
 
     def _start(self) -> None:
         """Initialise once, and never shut down: other libraries share the reference count."""
@@ -96,6 +104,7 @@ class Driver:
         self._version = version and _text(version)
         self._cuda_version = _optional(lambda: pynvml.nvmlSystemGetCudaDriverVersion())
         self._node_folder = system.node_folder()
+        self._enumerated.clear()
         self._nvml = pynvml
 
     def _read_gpu(self, index: int) -> list[DeviceReading]:
@@ -134,9 +143,9 @@ class Driver:
 
     def _read_device(self, device: _Device) -> DeviceReading:
         total, reserved, free, shared = self._memory(device.handle)
-        compute = self._processes("nvmlDeviceGetComputeRunningProcesses", device.handle)
-        graphics = self._processes("nvmlDeviceGetGraphicsRunningProcesses", device.handle)
-        mps = self._processes("nvmlDeviceGetMPSComputeRunningProcesses", device.handle)
+        compute, complete = self._processes("nvmlDeviceGetComputeRunningProcesses", device.handle)
+        graphics, _ = self._processes("nvmlDeviceGetGraphicsRunningProcesses", device.handle)
+        mps, _ = self._processes("nvmlDeviceGetMPSComputeRunningProcesses", device.handle)
         load = _optional(self._nvml.nvmlDeviceGetUtilizationRates, device.handle)
         return DeviceReading(
             index=device.index,
@@ -150,6 +159,7 @@ class Driver:
             utilization=None if load is None else load.gpu,
             shared=shared,
             processes=graphics | mps | compute,  # each list gives a process's whole use
+            complete=complete,
             graphics_only=frozenset(graphics.keys() - compute.keys() - mps.keys()),
             mps=frozenset(mps),
         )
@@ -170,7 +180,8 @@ class Driver:
         ram = psutil.virtual_memory()
         return ram.total, None, ram.available, True
 
-    def _processes(self, call: str, handle: Any) -> dict[int, int | None]:
+    def _processes(self, call: str, handle: Any) -> tuple[dict[int, int | None], bool]:
+        """Sizes by pid, and whether they are all. Early 535 drivers write nonsense for pids."""
         # The list can outgrow the binding's buffer, and an old driver has only the second version.
         for name in (call, call, f"{call}_v2"):
             try:
@@ -179,12 +190,11 @@ class Driver:
                 if _code(error) in (_INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND, None):
                     continue
                 break
-            return {
-                entry.pid: entry.usedGpuMemory or None  # some containers get 0 for unknown
-                for entry in entries
-                if 0 < entry.pid <= _LARGEST_PID
-            }
-        return {}
+            sound = [entry for entry in entries if 0 < entry.pid <= _LARGEST_PID]
+            # Some containers get 0 for an unknown size.
+            sizes = {entry.pid: entry.usedGpuMemory or None for entry in sound}
+            return sizes, len(sound) == len(entries)
+        return {}, False
 
 
 def _start_problem(error: Exception) -> Problem:

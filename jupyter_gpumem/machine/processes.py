@@ -1,8 +1,9 @@
 """Keeping the table of processes that bear on GPU memory, at little cost.
 
 A scan reads one short file for every process, and the details only of those that matter.
-It happens when the driver's pids or the kernels change, and otherwise every few seconds;
-between scans the last table stands.
+It happens when the driver's pids, the unattributed memory or the kernels change, and otherwise
+every few seconds; between scans the last table stands. Whatever signals asks for a thorough
+scan, which takes nothing about the processes in the table from an earlier one.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from .readings import NOTABLE_BYTES, DriverReading, Process, ProcessTable, inclu
 _ROUTINE_SECONDS = 10.0
 # On a crowded machine, scans are spaced by this much per process: about 0.5% of a core.
 _CROWD, _SECONDS_PER_PROCESS = 500, 0.003
-_WORKING_LOAD, _SHORTEST_INTERVAL = 0.05, 0.25
+_WORKING_LOAD, SHORTEST_INTERVAL = 0.05, 0.25
 
 
 @dataclass
@@ -34,11 +35,11 @@ class _Entry:
     nodes_read_at: object = None
 
     def update(self, stat: system.Stat, now: float) -> None:
-        if stat.lineage != self.stat.lineage:  # it has exec'd
+        if (stat.lineage, stat.forked) != (self.stat.lineage, self.stat.forked):  # it has exec'd
             self.details = self.nodes = self.nodes_read_at = None
         self.stat = stat
         then, cpu = self.measured
-        if now - then >= _SHORTEST_INTERVAL:
+        if now - then >= SHORTEST_INTERVAL:
             if cpu is not None and stat.cpu_seconds is not None:
                 self.working = stat.cpu_seconds - cpu > _WORKING_LOAD * (now - then)
             self.measured = now, stat.cpu_seconds
@@ -60,28 +61,40 @@ class Scanner:
         self._owners: dict[int, Hashable] = {}
         self._table = ProcessTable({})
         self._asked: object = None
-        self._scanned = -float("inf")
+        self._scanned = self._second_look = -float("inf")
 
     def read(
         self, reading: DriverReading, kernels: frozenset[int], *, thorough: bool = False
     ) -> ProcessTable:
         listed = reading.pids()
-        unexplained = any(
-            (device.used or 0) - sum(filter(None, device.processes.values())) >= NOTABLE_BYTES
+        unexplained = tuple(
+            max(0, (device.used or 0) - sum(filter(None, device.processes.values())))
+            // NOTABLE_BYTES
             for device in reading.devices
         )
         asked, now = (listed, kernels, unexplained), time.monotonic()
-        count = len(self._entries)
+        count, age = len(self._entries), now - self._scanned
         pause = count * _SECONDS_PER_PROCESS if count > _CROWD else 0.0
-        due = now - self._scanned >= max(pause, _ROUTINE_SECONDS)
-        if thorough or due or asked != self._asked:
-            if thorough or now - self._scanned >= pause:
-                self._refresh(psutil.pids(), now, everything=True)
-                self._scanned, self.scans = now, self.scans + 1
-            else:
-                self._refresh(self._table.processes, now, everything=False)
-            self._table = self._build(listed, kernels, reading.node_folder, unexplained=unexplained)
-            self._asked = asked
+        changed = asked != self._asked
+        scan = thorough or age >= max(pause, 0.0 if changed else _ROUTINE_SECONDS)
+        if scan:
+            self._refresh(psutil.pids(), now, everything=True)
+            self._scanned, self.scans = now, self.scans + 1
+        elif changed or now >= self._second_look:
+            known = self._table.processes.keys() | (self._entries.keys() & (listed | kernels))
+            self._refresh(known, now, everything=False)
+        else:
+            return self._table
+        for pid in self._table.processes.keys() & self._entries.keys() if thorough else ():
+            entry = self._entries[pid]
+            entry.details = None  # it may have changed its user
+            if entry.has_cuda:
+                entry.read_nodes(pid, reading.node_folder, again=True)
+        self._table = self._build(listed, kernels, reading.node_folder, search=any(unexplained))
+        self._asked = asked
+        # It takes two looks to tell whether a process is working.
+        new = any(each.working is None for each in self._table.processes.values())
+        self._second_look = now + SHORTEST_INTERVAL if new and (scan or changed) else float("inf")
         return self._table
 
     def _refresh(self, pids: Iterable[int], now: float, *, everything: bool) -> None:
@@ -104,7 +117,7 @@ class Scanner:
         return self._entries.get(pid)
 
     def _build(
-        self, listed: frozenset[int], kernels: frozenset[int], folder: str, *, unexplained: bool
+        self, listed: frozenset[int], kernels: frozenset[int], folder: str, *, search: bool
     ) -> ProcessTable:
         threads = {
             pid: process
@@ -119,9 +132,10 @@ class Scanner:
             if entry and entry.has_cuda:
                 self._owners[pid] = entry.stat.lineage
             elif not entry or entry.nodes == frozenset():  # dead, or a number from another host
-                unexplained = True
-        if unexplained:
-            for pid, entry in self._entries.items():
+                search = True
+        jobs = set(self._owners.values())
+        for pid, entry in self._entries.items():
+            if search or (entry.stat.lineage in jobs and not entry.has_cuda):
                 entry.read_nodes(pid, folder)
         users.update(pid for pid, entry in self._entries.items() if entry.has_cuda)
         processes = self._related(users | kernels)
@@ -151,6 +165,8 @@ class Scanner:
                     continue
                 found[pid] = process
                 pending.append((process.ppid, False))
+                if process.forked and process.has_cuda:
+                    pending.append((process.session, False))
                 if process.launcher and process.launcher not in launchers:
                     launchers.add(process.launcher)
                     family = [process.launcher, *children[process.launcher]]
@@ -174,6 +190,7 @@ class Scanner:
             ppid=stat.ppid,
             group=stat.group,
             session=stat.session,
+            terminal=stat.terminal,
             rss=stat.rss,
             working=entry.working,
             forked=stat.forked,

@@ -34,6 +34,7 @@ class DeviceReading:
     shared: bool = False  # the figures are the system's memory
     error: str | None = None
     processes: Mapping[int, int | None] = field(default_factory=dict)
+    complete: bool = True  # the list of processes could be read, and was not garbled
     graphics_only: frozenset[int] = frozenset()
     mps: frozenset[int] = frozenset()
 
@@ -58,6 +59,7 @@ class Process:
     ppid: int = 0
     group: int = 0
     session: int = 0
+    terminal: bool = False  # it has one, and so ends when that is closed
     uid: int | str | None = None
     user: str | None = None
     hub_user: str | None = None  # tells JupyterHub's users apart under a shared account
@@ -70,7 +72,11 @@ class Process:
     nodes: frozenset[str] | None = None  # the GPU device nodes that it has open
     connection: str | None = None  # the connection file, if it is a kernel or a kernel's wrapper
     launcher: int | None = None  # JPY_PARENT_PID, where it is a pid of our own namespace
-    notebook: str | None = None  # JPY_SESSION_NAME
+    origin: str | None = None  # JPY_SESSION_NAME
+
+    @property
+    def notebook(self) -> str | None:
+        return self.origin and self.origin.replace("\\", "/").rpartition("/")[2]
 
     @property
     def has_cuda(self) -> bool:

@@ -21,6 +21,7 @@ class Sampler(Generic[T]):
 
     def __init__(self, name: str, call: Callable[[], T]) -> None:
         self.last: T | None = None
+        self.duration = 0.0  # of the call that gave `last`
         self._name = name
         self._call = call
         self._lock = threading.Lock()
@@ -61,6 +62,7 @@ class Sampler(Generic[T]):
                 self._waiting, self._latest, self._started = None, future, time.monotonic()
             try:
                 self.last = self._call()
+                self.duration = time.monotonic() - self._started
             except Exception as error:
                 future.set_exception(error)
             else:

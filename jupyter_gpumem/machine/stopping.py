@@ -20,6 +20,7 @@ GRACE_SECONDS = 3.0
 
 
 class Ending(NamedTuple):
+    gone: list[int]  # those that had ended already, and were sent nothing
     killed: list[int]  # those that ignored the request to end
     survivors: list[int]
 
@@ -73,7 +74,9 @@ def _outlasting(targets: list[_Target], *, kill: bool) -> list[_Target]:
 def end(processes: Sequence[Process]) -> Ending:
     """Send SIGTERM, and after a grace period SIGKILL."""
     with contextlib.ExitStack() as resources:
-        stubborn = _outlasting([_Target(each, resources) for each in processes], kill=False)
+        targets = [_Target(each, resources) for each in processes]
+        gone = [each.pid for each in targets if not each.alive()]
+        stubborn = _outlasting(targets, kill=False)
         survivors = _outlasting(stubborn, kill=True)
         killed = [each.pid for each in stubborn if each not in survivors]
-        return Ending(killed, [each.pid for each in survivors])
+        return Ending(gone, killed, [each.pid for each in survivors])

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from .listing import Listing
+from .listing import Gpu, Listing
 from .readings import Process, ProcessTable
 
 
 class Workers(NamedTuple):
     tops: list[Process]  # each with its descendants
-    gpus: tuple[int, ...]  # the indices of those whose unattributed memory they may hold
+    gpus: tuple[Gpu, ...]  # those whose unattributed memory they may hold
 
 
 def live_launcher(kernel: Process, table: ProcessTable) -> Process | None:
@@ -32,14 +33,13 @@ def kernel_evidence(kernel: Process, table: ProcessTable) -> str | None:
     return f"The server or editor that started this kernel (pid {kernel.launcher}) is gone."
 
 
-def gpus_with_unexplained_memory(process: Process, listing: Listing) -> tuple[int, ...]:
-    nodes = process.nodes or ()
-    return tuple(index for index, minor in listing.unexplained if f"nvidia{minor}" in nodes)
+def gpus_with_unexplained_memory(process: Process, listing: Listing) -> tuple[Gpu, ...]:
+    return tuple(gpu for gpu in listing.unexplained if gpu.node in (process.nodes or ()))
 
 
 def abandoned_workers(table: ProcessTable, listing: Listing) -> list[Workers]:
     """Forks that keep the GPU memory of a job that has died, grouped by job."""
-    if not (listing.trusted and listing.sized and listing.unexplained):
+    if not (listing.accounted and listing.unexplained):
         return []
     families: dict[Hashable, list[Process]] = collections.defaultdict(list)
     for process in table.processes.values():
@@ -47,18 +47,37 @@ def abandoned_workers(table: ProcessTable, listing: Listing) -> list[Workers]:
             families[process.lineage].append(process)
     found = []
     for family in families.values():
+        if not all(each.forked and _owns_nothing(each, listing) for each in family):
+            continue  # the job itself is alive, or may be
         pids = {process.pid for process in family}
-        tops = [process for process in family if process.ppid not in pids]
-        gpus = gpus_with_unexplained_memory(tops[0], listing) if tops else ()
-        if not gpus or any(not each.forked or each.pid in listing.users for each in family):
-            continue  # the job itself is alive
-        if any(_has_a_keeper(top, table, listing) for top in tops):
+        tops = [
+            process
+            for process in family
+            if process.ppid not in pids and gpus_with_unexplained_memory(process, listing)
+        ]
+        if not tops or any(_has_a_keeper(top, table, listing) for top in tops):
             continue
-        # With no proof that the driver lists living jobs here, one orphan looks just like a job
-        # that has daemonised itself. Several, outside a container, do not.
-        if listing.confirmed or (len(tops) > 1 and not table.in_container):
-            found.append(Workers(tops, gpus))
+        if _is_no_daemon(tops, table, listing):
+            found.append(Workers(tops, gpus_with_unexplained_memory(tops[0], listing)))
     return found
+
+
+def _owns_nothing(process: Process, listing: Listing) -> bool:
+    gpus = {node for node in process.nodes or () if re.fullmatch("nvidia[0-9]+", node)}
+    return process.pid not in listing.users and gpus <= listing.accounted
+
+
+def _is_no_daemon(tops: list[Process], table: ProcessTable, listing: Listing) -> bool:
+    """A job that has daemonised itself is a forked orphan too.
+
+    It is unlisted if the driver lists nobody here, or if it has no context yet. But it is alone,
+    and has left its session for one whose leader is gone.
+    """
+    if len(tops) > 1:
+        return listing.confirmed or not table.in_container
+    orphan = tops[0]
+    seen_dying = orphan.lineage in table.former_owners.values()
+    return listing.confirmed and (seen_dying or orphan.session in table.processes)
 
 
 def _has_a_keeper(worker: Process, table: ProcessTable, listing: Listing) -> bool:
@@ -71,9 +90,10 @@ def _has_a_keeper(worker: Process, table: ProcessTable, listing: Listing) -> boo
     )
 
 
-def worker_evidence(count: int, gpus: tuple[int, ...]) -> str:
+def worker_evidence(count: int, gpus: tuple[Gpu, ...]) -> str:
     workers = "This worker was" if count == 1 else f"These {count} workers were"
+    numbers = ", ".join(dict.fromkeys(str(gpu.number) for gpu in gpus))
     return (
         f"{workers} forked by a job that has died, with its GPU still open. The driver lists the "
-        f"job's memory under nobody: it is the unattributed part of GPU {', '.join(map(str, gpus))}."
+        f"job's memory under nobody: it is in the unattributed part of GPU {numbers}."
     )

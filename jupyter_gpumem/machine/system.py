@@ -19,6 +19,8 @@ _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _NODE = re.compile(r"(.*/dev)/(nvidia[\w-]*|dxg)(?: \(deleted\))?")
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*w?(\.exe)?|(ba|da|z)?sh|node|julia|Rscript", re.I)
+_SWITCHES = "[bBdIOPqSuvx]"  # options that take no value
+_SCRIPT = re.compile(r"\.(py|sh|js|jl|R)$")
 _CONNECTION = re.compile(r"[^\s/\\='\"]*\.json")
 
 
@@ -35,10 +37,11 @@ class Stat(NamedTuple):
     forked: bool = False
     exiting: bool = False
     lineage: Hashable = None
+    terminal: bool = False
 
 
 class Details(NamedTuple):
-    """What changes only when a process execs."""
+    """What seldom changes unless a process execs."""
 
     uid: int | str | None
     user: str | None
@@ -46,38 +49,54 @@ class Details(NamedTuple):
     name: str
     connection: str | None
     launcher: int | None
-    notebook: str | None
+    origin: str | None
     hub_user: str | None
 
 
-def stat(pid: int) -> Stat | None:
-    """None if the process is dead, a zombie, or hidden from us."""
-    if not HAS_PROC:
-        return _portable_stat(pid)
+def _fields(pid: int) -> list[bytes] | None:
+    """Those of /proc/PID/stat from the third on."""
     try:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
             fields = os.read(descriptor, 2048).rpartition(b")")[2].split(None, 26)
         finally:
             os.close(descriptor)
-        flags = int(fields[6])
-    except (OSError, IndexError):
+    except OSError:
         return None
-    # A process whose main thread has exited reads as a zombie, but lives while others run.
-    if fields[0] in b"ZX" and int(fields[17]) <= 1:
+    return fields if len(fields) > 25 else None
+
+
+def _living_thread(pid: int) -> int:
+    """A process whose main thread has exited reads as an empty zombie, but lives in the others."""
+    fields = _fields(pid) if HAS_PROC else None
+    if fields and fields[0] == b"Z":
+        with contextlib.suppress(OSError, IndexError):
+            return int(os.listdir(f"/proc/{pid}/task")[1])
+    return pid
+
+
+def stat(pid: int) -> Stat | None:
+    """None if the process is dead, a zombie, or hidden from us."""
+    if not HAS_PROC:
+        return _portable_stat(pid)
+    own = fields = _fields(pid)
+    if own and own[0] == b"Z":
+        fields = _fields(_living_thread(pid))
+    if own is None or fields is None or fields[0] in b"ZX":
         return None
     return Stat(
-        int(fields[19]),
+        int(own[19]),
         int(fields[1]),
         int(fields[2]),
         int(fields[3]),
         int(fields[21]) * _PAGE,
         (int(fields[11]) + int(fields[12])) / _TICKS,
         int(fields[7]),
-        bool(flags & _FORKED_WITHOUT_EXEC),
-        bool(flags & _EXITING),
+        bool(int(own[6]) & _FORKED_WITHOUT_EXEC),
+        bool(int(fields[6]) & _EXITING),
         # Where the code and the stack start: random at each exec, and kept across a fork.
         (fields[23], fields[25]) if fields[25] != b"0" else fields[2],
+        fields[4] != b"0",
     )
 
 
@@ -129,8 +148,8 @@ def _node_links(pid: int) -> list[tuple[str, str, str]] | None:
     try:
         folder = f"/proc/{pid}/fd"
         descriptors = os.listdir(folder)
-        if not descriptors:  # the main thread may have exited
-            folder = f"/proc/{pid}/task/{os.listdir(f'/proc/{pid}/task')[-1]}/fd"
+        if not descriptors:
+            folder = f"/proc/{_living_thread(pid)}/fd"
             descriptors = os.listdir(folder)
     except OSError:
         return None
@@ -188,19 +207,19 @@ def in_container() -> bool:
 
 def details(pid: int) -> Details | None:
     wanted = ["name", "cmdline", "environ", "username", *(["uids"] if psutil.POSIX else [])]
+    thread = _living_thread(pid)
     try:
-        facts = psutil.Process(pid).as_dict(wanted)
+        facts = psutil.Process(thread).as_dict(wanted)
     except (psutil.Error, OSError):
         return None
     command, environment = facts["cmdline"] or [], facts["environ"] or {}
     program, name = describe(command, facts["name"] or "unknown process")
     launcher = environment.get("JPY_PARENT_PID", "")
-    notebook = re.split(r"[/\\]", environment.get("JPY_SESSION_NAME", ""))[-1]
     # On Windows the variable is a handle, and in another namespace it is not a pid of ours.
     ours = (
         sys.platform != "win32"
         and re.fullmatch("[1-9][0-9]{0,8}", launcher)
-        and _pid_namespace(pid) == _pid_namespace("self")
+        and _pid_namespace(thread) == _pid_namespace("self")
     )
     return Details(
         uid=facts["uids"].real if facts.get("uids") else facts["username"],
@@ -209,7 +228,7 @@ def details(pid: int) -> Details | None:
         name=_unicode(name),
         connection=_connection(command, launched=bool(launcher) and _leads_a_session(pid)),
         launcher=int(launcher) if ours else None,
-        notebook=_unicode(notebook) or None,
+        origin=_unicode(environment.get("JPY_SESSION_NAME", "")) or None,
         hub_user=_unicode(environment.get("JUPYTERHUB_USER", "")) or None,
     )
 
@@ -229,15 +248,17 @@ def describe(command: list[str], short_name: str) -> tuple[str, str]:
     program = short_name if rewritten else os.path.basename(command[0])
     if not _INTERPRETER.fullmatch(program):
         return program, program
-    words = iter(command[1:])
+    words, plain = iter(command[1:]), True
     for word in words:
-        if re.fullmatch("-[a-zA-Z]*m", word):
-            return program, f"{program} -m {next(words, '')}"
-        if re.match("-[a-zA-Z]*[ce]$|-c|-$|--eval", word):  # code, not a script
+        if module := re.fullmatch(f"-{_SWITCHES}*m(.*)", word):
+            return program, f"{program} -m {module[1] or next(words, '')}"
+        if re.match(f"-{_SWITCHES}*c|-[a-zA-Z]*[ce]$|-$|--eval", word):  # code, not a script
             break
         if word in ("-W", "-X", "-o"):
             next(words, None)
-        elif not word.startswith("-"):
+        elif word.startswith("-"):
+            plain = plain and bool(re.fullmatch(f"-{_SWITCHES}+", word))
+        elif plain or _SCRIPT.search(word):  # otherwise it may be an unknown option's value
             return program, f"{program} {os.path.basename(word)}"
     return program, program
 

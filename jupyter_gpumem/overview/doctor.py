@@ -6,20 +6,25 @@ import importlib.util
 import json
 import os
 import re
-import subprocess
-import sys
+import shutil
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from ..kernel.sizes import format_bytes
 from ..machine import system
 from ..machine.readings import DriverReading
 from ..machine.snapshot import Snapshot
+from . import builds
+from .builds import read
 from .monitor import Monitor
 from .text import printable
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"
+_RAM_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # in cgroups 2 and 1
 
 
 class Finding(NamedTuple):
@@ -29,54 +34,12 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-class _Build(NamedTuple):
-    gpu: bool
-    cuda: str | None = None  # the version that it was built for, where it says
-
-
-class _Framework(NamedTuple):
-    title: str
-    package: str
-    install: str
-    allocate: str
-
-
-_FRAMEWORKS = (
-    _Framework(
-        "PyTorch",
-        "torch",
-        "the CUDA build of torch",
-        "import torch; torch.empty(1024, device='cuda')",
-    ),
-    _Framework(
-        "TensorFlow",
-        "tensorflow",
-        "tensorflow[and-cuda]",
-        "import tensorflow as tf; assert tf.config.list_physical_devices('GPU'), 'it finds no GPU'\n"
-        "with tf.device('GPU:0'): tf.fill([1024], 1.0)",
-    ),
-    _Framework(
-        "JAX",
-        "jax",
-        "jax[cuda12] or jax[cuda13]",
-        "import jax, numpy; jax.device_put(numpy.zeros(1024, 'f'), jax.devices('gpu')[0])",
-    ),
-    _Framework(
-        "Paddle",
-        "paddle",
-        "paddlepaddle-gpu",
-        "import paddle; paddle.set_device('gpu'); paddle.empty([1024])",
-    ),
-    _Framework("CuPy", "cupy", "cupy-cuda12x or cupy-cuda13x", "import cupy; cupy.empty(1024)"),
-)
-
-
 def diagnose(monitor: Monitor, *, allocate: bool = False) -> list[Finding]:
     snapshot = monitor.snapshot(thorough=True)
     reading, _ = monitor.reading()
     installed = {
         re.sub("[-_.]+", "-", (each.name or "").lower()): each.version
-        for each in metadata.distributions()
+        for each in reversed(list(metadata.distributions()))  # the first on the path counts
     }
     return [
         _binding(installed),
@@ -98,14 +61,22 @@ def report(findings: list[Finding]) -> str:
 
 
 def _binding(installed: dict[str, str]) -> Finding:
+    """Three distributions have supplied the module `pynvml`, and they overwrite each other."""
     others = [name for name in ("pynvml", "nvidia-ml-py3") if name in installed]
     reinstall = "pip install --force-reinstall nvidia-ml-py"
-    if others:
-        message = f"{' and '.join(others)} can shadow NVIDIA's own binding"
+    # From release 12 on, the distribution `pynvml` only depends on NVIDIA's.
+    hollow = others == ["pynvml"] and not re.match(r"(\d|1[01])\.", installed["pynvml"])
+    if others and not hollow:
+        names = " and ".join(f"{name} {installed[name]}" for name in others)
+        message = f"{names} can shadow NVIDIA's own binding"
         return Finding(PROBLEM, "pynvml", message, f"pip uninstall {' '.join(others)}; {reinstall}")
     if "nvidia-ml-py" not in installed:
         return Finding(PROBLEM, "pynvml", "nvidia-ml-py is not installed", reinstall)
-    return Finding(OK, "pynvml", f"from nvidia-ml-py {installed['nvidia-ml-py']}")
+    source = f"from nvidia-ml-py {installed['nvidia-ml-py']}"
+    if hollow:
+        message = f"{source}; the deprecated distribution pynvml adds a warning to each import"
+        return Finding(NOTE, "pynvml", message, "pip uninstall pynvml")
+    return Finding(OK, "pynvml", source)
 
 
 def _driver(reading: DriverReading, snapshot: Snapshot) -> Iterator[Finding]:
@@ -147,13 +118,6 @@ def _visible_devices(reading: DriverReading) -> Iterator[Finding]:
         yield Finding(OK, name, value)
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def _container() -> Iterator[Finding]:
     devices = os.environ.get("NVIDIA_VISIBLE_DEVICES")
     abilities = set(os.environ.get("NVIDIA_DRIVER_CAPABILITIES", "all").split(","))
@@ -163,43 +127,31 @@ def _container() -> Iterator[Finding]:
     if abilities.isdisjoint({"all", ""}) and (lacking := {"compute", "utility"} - abilities):
         message = f"NVIDIA_DRIVER_CAPABILITIES lacks {' and '.join(sorted(lacking))}"
         yield Finding(PROBLEM, "container", message, "start it with compute,utility")
+    for name in ("CUDA_DEVICE_MEMORY_LIMIT", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"):  # HAMi's, MPS's
+        if cap := os.environ.get(name) or os.environ.get(f"{name}_0"):
+            message = f"{name} caps GPU memory at {cap}, however much is free"
+            yield Finding(NOTE, "container", message, "ask for a larger share of the GPU")
     if not system.in_container():
         return
     yield Finding(NOTE, "container", "processes outside it show as unattributed memory")
-    if (ram := _read(Path("/sys/fs/cgroup/memory.max")).strip()).isdigit():
-        message = f"RAM is limited to {int(ram) >> 20} MiB; a kernel that exceeds it just dies"
+    limits = (read(Path("/sys/fs/cgroup", name)).strip() for name in _RAM_LIMITS)
+    ram = next((int(limit) for limit in limits if limit.isdigit()), None)
+    if ram is not None and ram < psutil.virtual_memory().total:
+        message = f"RAM is limited to {format_bytes(ram)}; a kernel that exceeds it just dies"
         yield Finding(NOTE, "container", message, "raise the container's memory limit")
-
-
-def _build(package: str, folder: Path, installed: dict[str, str]) -> _Build:
-    """What a framework was built for, from the files and names that it installs."""
-
-    def setting(file: str, pattern: str) -> str | None:
-        match = re.search(pattern, _read(folder / file), re.MULTILINE)
-        return match[1] if match else None
-
-    if package == "torch":
-        cuda = setting("version.py", r"^cuda\b.*= '([\d.]+)'")
-    elif package == "paddle":
-        cuda = setting("version/__init__.py", r"^cuda_version *= '([\d.]+)'")
-    elif package == "tensorflow":
-        file = "python/platform/build_info.py"
-        gpu = setting(file, r"'is_cuda_build', (True)")
-        return _Build(bool(gpu), setting(file, r"'cuda_version', '(\d+\.[\d.]+)'"))
-    else:
-        named = (re.match(rf"{package}-cuda(\d\d)", name) for name in installed)
-        cuda = min((match[1] for match in named if match), default=None)
-    return _Build(bool(cuda) or package == "cupy", cuda)
+    if os.path.isdir("/dev/shm") and (shared := shutil.disk_usage("/dev/shm").total) <= 64 << 20:
+        message = f"/dev/shm has only {format_bytes(shared)}, which data loaders' workers outgrow"
+        yield Finding(NOTE, "container", message, "start it with --shm-size=8g")
 
 
 def _frameworks(
     reading: DriverReading, installed: dict[str, str], *, allocate: bool
 ) -> Iterator[Finding]:
-    for title, package, install, program in _FRAMEWORKS:
-        spec = importlib.util.find_spec(package)
-        if spec is None or spec.origin is None:
+    for framework in builds.FRAMEWORKS:
+        title, install = framework.title, framework.install
+        build = builds.build_of(framework.package, installed)
+        if build is None:
             continue
-        build = _build(package, Path(spec.origin).parent, installed)
         supported = (reading.cuda_version or 0) // 1000  # minor versions are compatible
         if not build.gpu:
             yield Finding(PROBLEM, title, "this is a CPU-only build", f"install {install}")
@@ -211,29 +163,12 @@ def _frameworks(
         else:
             yield Finding(OK, title, f"built for CUDA {build.cuda or ''}".strip())
         if allocate:
-            yield _allocate(title, program, install)
-
-
-def _allocate(title: str, program: str, install: str) -> Finding:
-    growth = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    fix = f"mend the findings above, free some GPU memory, or reinstall {install}"
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", program],
-            env=os.environ | growth,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=180,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return Finding(PROBLEM, title, "an allocation did not finish in 3 minutes", fix)
-    if child.returncode == 0:
-        return Finding(OK, title, "allocated on the GPU")
-    lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
-    cause = next((line for line in reversed(lines) if re.match(r"[\w.]+Error\b", line)), lines[-1])
-    return Finding(PROBLEM, title, f"could not allocate: {cause}", fix)
+            failure = builds.failure_to_allocate(framework)
+            fix = f"mend the findings above, free some GPU memory, or reinstall {install}"
+            if failure:
+                yield Finding(PROBLEM, title, f"could not allocate: {failure}", fix)
+            else:
+                yield Finding(OK, title, "allocated on the GPU")
 
 
 def _jupyter() -> Iterator[Finding]:
@@ -252,7 +187,7 @@ def _jupyter() -> Iterator[Finding]:
         yield Finding(PROBLEM, "server extension", "not enabled", fix)
 
     folders = map(Path, jupyter_path("labextensions", "jupyter-gpumem"))
-    configs = (_read(Path(each, "labconfig", "page_config.json")) for each in jupyter_config_path())
+    configs = (read(Path(each, "labconfig", "page_config.json")) for each in jupyter_config_path())
     if not any((folder / "package.json").exists() for folder in folders):
         yield Finding(PROBLEM, "lab extension", "not installed", install)
     elif next((each for each in map(_disabled, configs) if each is not None), False):

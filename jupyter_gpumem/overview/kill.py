@@ -28,7 +28,8 @@ class RefusedError(Exception):
 
 class Target(NamedTuple):
     holder: Holder
-    members: list[Process]  # the whole holder, or a job that a kernel started
+    members: list[Process]
+    whole: bool  # the holder, less what is detached from it; otherwise a job that a kernel started
 
 
 class Outcome(NamedTuple):
@@ -57,15 +58,30 @@ def _group(snapshot: Snapshot, pid: int) -> tuple[Census, Group, Holder]:
 def target_of(snapshot: Snapshot, pid: int, *, whole: bool = False, force: bool = False) -> Target:
     """What ends with a pid: its holder or, below a kernel, only the job that it belongs to."""
     census, group, holder = _group(snapshot, pid)
-    members, process = group.members, census.table.processes[pid]
+    process = census.table.processes[pid]
     is_the_kernel = pid == group.root.pid or (
         not process.forked and (process.connection or pid == census.viewer.pid)
     )
-    if group.is_kernel and not (whole or group.stray or is_the_kernel):
-        members = [each for each in members if process in census.table.ancestry(each.pid)]
+    whole = bool(whole or is_the_kernel or group.stray or not group.is_kernel)
+    if whole:
+        members = [each for each in group.members if each.pid not in holder.detached_pids]
+    else:
+        members = _job_of(process, group, census)
     if reason := refusal(census, group, members, force=force):
         raise RefusedError(reason)
-    return Target(holder, members)
+    return Target(holder, members, whole)
+
+
+def _job_of(process: Process, kernel: Group, census: Census) -> list[Process]:
+    """A kernel's child with its descendants, and with the job that forked it, if one did."""
+    for above in census.table.ancestry(process.ppid):
+        forked_by_a_job = process.forked and above.lineage == process.lineage
+        if not forked_by_a_job or above.connection or above not in kernel.members:
+            break
+        if above.pid in (kernel.root.pid, census.viewer.pid):
+            break
+        process = above
+    return [each for each in kernel.members if process in census.table.ancestry(each.pid)]
 
 
 def stop_confirmed(monitor: Monitor, holder_id: str, pids: Sequence[int], *, bulk: bool) -> Outcome:
@@ -74,7 +90,9 @@ def stop_confirmed(monitor: Monitor, holder_id: str, pids: Sequence[int], *, bul
     holder = find(snapshot, holder_id)
     if holder is None or not holder.pids or not set(holder.pids) <= set(pids):
         raise RefusedError("its processes have changed since you confirmed")
-    if bulk and not _is_idle_stray(holder):
+    if bulk and not holder.stray:
+        raise RefusedError(f"{holder.name} is not a stray, so it was left alone")
+    if bulk and _may_be_working(holder, snapshot):
         raise RefusedError(f"{holder.name} is still working, so it was left alone")
     return stop(monitor, [target_of(snapshot, holder.pids[0], whole=True)])
 
@@ -85,8 +103,9 @@ def _watch(monitor: Monitor) -> Snapshot:
     return monitor.snapshot(thorough=True)
 
 
-def _is_idle_stray(holder: Holder) -> bool:
-    return holder.stray is not None and holder.state == "idle"
+def _may_be_working(holder: Holder, snapshot: Snapshot) -> bool:
+    _, group, _ = _group(snapshot, holder.pids[0])
+    return holder.state != "idle" or any(each.working is not False for each in group.members)
 
 
 def stop(monitor: Monitor, targets: Sequence[Target]) -> Outcome:
@@ -94,10 +113,12 @@ def stop(monitor: Monitor, targets: Sequence[Target]) -> Outcome:
     pids = {process.pid for process in processes}
     before = monitor.snapshot(thorough=True)
     ending = stopping.end(processes)
-    _, freed = settle(monitor, before, pids)
+    after, freed = settle(monitor, before, pids)
     sentences = []
-    if ended := sorted(pids - set(ending.survivors)):
+    if ended := sorted(pids - {*ending.survivors, *ending.gone}):
         sentences.append(f"Ended {pid_list(ended)}.")
+    if ending.gone:
+        sentences.append(f"Already gone: {pid_list(ending.gone)}.")
     if ending.killed:
         sentences.append(f"SIGTERM was ignored by {pid_list(ending.killed)}, so SIGKILL followed.")
     if ending.survivors:
@@ -105,29 +126,46 @@ def stop(monitor: Monitor, targets: Sequence[Target]) -> Outcome:
             f"SIGKILL did not end {pid_list(ending.survivors)}. A process that is stuck in the "
             "driver goes only with a GPU reset or a reboot."
         )
-    return Outcome(not ending.survivors, " ".join([*sentences, describe_return(freed)]), freed)
+    sentences.append(describe_return(freed))
+    detached = {pid for each in targets if each.whole for pid in each.holder.detached_pids} - pids
+    for other in after.holders:
+        if remaining := sorted(detached.intersection(other.pids)):
+            sentences.append(f"{other.name} ({pid_list(remaining)}) remains on the GPU.")
+    return Outcome(not ending.survivors, " ".join(sentences), freed)
 
 
 def settle(monitor: Monitor, before: Snapshot, pids: set[int]) -> tuple[Snapshot, int | None]:
     """Wait briefly for the memory of pids that have ended, and say how much came back."""
     expected = sum(sizes.get(pid) or 0 for sizes in before._sizes.values() for pid in pids)
-    on_gpu = any(each.devices for each in before.holders if not pids.isdisjoint(each.pids))
+    on_gpu = _gpus_of(before, pids)
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
         after = monitor.snapshot(thorough=True)
         freed = _returned(before, after, pids)
-        if not on_gpu or (freed and freed >= expected) or time.monotonic() > deadline:
+        if (
+            not on_gpu
+            or freed is None
+            or (freed and freed >= expected)
+            or time.monotonic() > deadline
+        ):
             return after, freed
         time.sleep(0.1)
 
 
+def _gpus_of(snapshot: Snapshot, pids: set[int]) -> set[str]:
+    """The GPUs on which these pids hold memory, or may."""
+    holders = [each for each in snapshot.holders if not pids.isdisjoint(each.pids)]
+    if any(each.bytes is None and not each.devices for each in holders):
+        return {device.uuid for device in snapshot.devices if device.uuid and not device.error}
+    return {uuid for each in holders for uuid in each.devices}
+
+
 def _returned(before: Snapshot, after: Snapshot, pids: set[int]) -> int | None:
     """What the GPUs got back from these pids, whatever other processes did meanwhile."""
-    if before.stale or after.stale or not before.devices:
+    uuids = _gpus_of(before, pids)
+    readable = {device.uuid for device in after.devices if not device.error}
+    if before.stale or after.stale or not before.devices or not uuids <= readable:
         return None
-    uuids = {
-        uuid for each in before.holders if not pids.isdisjoint(each.pids) for uuid in each.devices
-    }
 
     def theirs_or_nobodys(snapshot: Snapshot) -> int:
         total = 0
@@ -157,7 +195,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def ask() -> bool:
     try:
         return input("End them? [y/N] ").strip().lower() in ("y", "yes")
-    except (EOFError, NotImplementedError):  # a notebook that is run without a person
+    except (EOFError, OSError, NotImplementedError):  # there is nobody to ask
         return False
 
 
@@ -189,7 +227,7 @@ def kill(
         say("Not confirmed, so nothing was ended.")
         return REFUSED
     outcome = stop(monitor, targets)
-    say(outcome.message)
+    say(printable(outcome.message))
     return DONE if outcome.ended else FAILED
 
 
@@ -198,10 +236,13 @@ def _strays(monitor: Monitor, say: Callable[[str], None]) -> tuple[Snapshot, lis
     if snapshot.stale:
         raise RefusedError("the driver is not answering, so no stray can be proven")
     for holder in snapshot.holders:
-        if not holder.stray:
+        suspected = any(use.source == "unattributed" for use in holder.devices.values())
+        if not (holder.stray or suspected):
             continue
         try:
-            if not _is_idle_stray(holder):
+            if not holder.stray:
+                raise RefusedError("nothing proves that it is a stray; name its pid to stop it")
+            if _may_be_working(holder, snapshot):
                 raise RefusedError("it is still working; name its pid to stop it")
             targets.append(target_of(snapshot, holder.pids[0], whole=True))
         except RefusedError as error:
@@ -213,10 +254,11 @@ def _describe(target: Target, snapshot: Snapshot) -> str:
     holder, pids = target.holder, sorted(member.pid for member in target.members)
     name, memory, remark = holder.name, format_bytes(holder.bytes), holder.stray or holder.note
     if len(pids) < len(holder.pids):
-        name = f"{target.members[0].name}, started by {holder.name}"
         figures = [sizes[pid] for sizes in snapshot._sizes.values() for pid in pids if pid in sizes]
         known = figures and None not in figures
         memory = format_bytes(sum(filter(None, figures)) if known else None)
+    if not target.whole:
+        name = f"{target.members[0].name}, started by {holder.name}"
     elif holder.kind == "kernel" and not holder.stray:
         remark = "Its variables will be lost, and its server may start a new kernel."
     suspected = [

@@ -24,7 +24,8 @@ from ..machine.snapshot import Snapshot
 from . import agents, registry
 
 DRIVER_SECONDS = 1.0
-FIRST_DRIVER_SECONDS = 4.0  # without persistence mode, a GPU takes seconds to wake
+WAKING_SECONDS = 4.0  # without persistence mode, a GPU takes seconds to wake
+TERMINAL_SECONDS = 10.0  # a command may get no second reading, and holds up nothing else
 _OWN_SECONDS = 2.0
 
 _HUNG = Problem(
@@ -85,7 +86,12 @@ class Monitor:
             return replace(self._driver.last or DriverReading(self._born), problem=_HUNG), True
 
     def _driver_seconds(self) -> float:
-        return FIRST_DRIVER_SECONDS if self._driver.last is None else DRIVER_SECONDS
+        """How long the driver may take. One that is always slow is not hung."""
+        interactive = self.viewer.is_server or self.viewer.is_kernel
+        longest = WAKING_SECONDS if interactive else TERMINAL_SECONDS
+        if self._driver.last is None:
+            return longest
+        return min(longest, max(DRIVER_SECONDS, 2 * self._driver.duration))
 
     def _take(self) -> Snapshot:
         thorough, self._thorough = self._thorough, False

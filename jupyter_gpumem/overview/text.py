@@ -26,7 +26,7 @@ class Section(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """A name as text: it may hold a terminal's escape codes, line breaks or a change of direction."""
+    """A name as text: it may hold escape codes, line breaks or a change of direction."""
     return "".join(
         character
         if character.isprintable() or unicodedata.category(character) == "Zs"
@@ -75,7 +75,7 @@ def _device_section(device: Device, holders: Sequence[Holder]) -> Section:
         summary += f", load {device.utilization}%"
     if device.shared:
         summary += " (memory shared with the system)"
-    uses = [(each, each.devices[device.uuid]) for each in holders if device.uuid in each.devices]
+    uses = [(each, use) for each in holders if (use := each.devices.get(device.uuid or ""))]
     uses.sort(key=lambda pair: -(pair[1].bytes or 0))
     rows = [_row(holder, use, device.total) for holder, use in uses]
     if device.unattributed:
