@@ -1,15 +1,17 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
 
 @pytest.fixture(scope="module", autouse=True)
-def quick_start(tmp_path_factory):
+def quick_start():
     """Hide an optional import of jsonschema's, which is two thirds of a server's start-up."""
-    folder = tmp_path_factory.mktemp("hidden")
-    (folder / "rfc3987_syntax.py").write_text("raise ImportError")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        os.chmod(folder, 0o755)  # for servers under other accounts
+        Path(folder, "rfc3987_syntax.py").write_text("raise ImportError")
+        patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
         yield
 
 

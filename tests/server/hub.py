@@ -126,7 +126,9 @@ def _open_to_other_accounts(machine, environment):
     environment = {
         name: value.replace(str(libraries), str(copy)) for name, value in environment.items()
     } | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")]),
+        "PYTHONPATH": os.pathsep.join(
+            [environment["PYTHONPATH"], str(ROOT), sysconfig.get_path("purelib")]
+        ),
         "JUPYTER_CONFIG_PATH": str(Path(sys.prefix, "etc", "jupyter")),
     }
     # This interpreter may live in root's home, and then the system's stands in.

@@ -1,0 +1,1 @@
+"""What jupyter_gpumem costs, beside its peers, on the simulated driver."""

@@ -1,0 +1,51 @@
+"""Whether the server grows under 100,000 polls, while kernels come and go.
+
+The polls follow each other without a pause, and every 50th asks for a fresh snapshot. Three
+notebooks are open. After each 2,500 polls the oldest is shut down, and a new one starts and takes
+GPU memory. The server's resident memory after the first fifth, by when its allocator has settled,
+is compared with that at the end. Flat is less than 2 MiB more, or 26 bytes a poll, and no more
+open files.
+"""
+
+import contextlib
+
+import psutil
+
+from benchmarks.common import POLL, Connection, row, serve
+from tests.server.helpers import allocation, browser_connection
+from tests.support import MIB
+from tests.support.machine import Machine
+
+POLLS, PER_KERNEL, PER_FRESH = 100_000, 2_500, 50
+OPEN_NOTEBOOKS = 3
+FLAT_BYTES = 2 * MIB
+
+
+def main() -> None:
+    with contextlib.ExitStack() as stack:
+        machine = stack.enter_context(contextlib.closing(Machine()))
+        server = serve(stack, machine)
+        process = psutil.Process(server.process.pid)
+        connection = stack.enter_context(contextlib.closing(Connection(server)))
+        sessions, figures = server.api("GET", "api/sessions"), []
+        for turn in range(POLLS // PER_KERNEL):
+            if len(sessions) == OPEN_NOTEBOOKS:
+                server.api("DELETE", f"api/sessions/{sessions.pop(0)['id']}")
+            sessions.append(server.start_session(f"{turn}.ipynb"))
+            with browser_connection(server, sessions[-1]["kernel"]["id"]) as run:
+                run(allocation(100))
+            for count in range(PER_KERNEL):
+                connection.get(POLL if count % PER_FRESH else f"{POLL}&fresh=1")
+            figures.append((process.memory_info().rss, process.num_fds()))
+    (before, files_before), (after, files_after) = figures[len(figures) // 5 - 1], figures[-1]
+    row(
+        f"Server memory over {POLLS:,} polls and {len(figures)} kernels",
+        f"{before / MIB:.1f} to {after / MIB:.1f} MiB; {files_before} to {files_after} open files",
+        "",
+        "flat",
+        met=after - before < FLAT_BYTES and files_after <= files_before,
+    )
+
+
+if __name__ == "__main__":
+    main()
