@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -44,5 +46,9 @@ class JavaScriptHook(BuildHookInterface):  # type: ignore[type-arg]
         lock, installed = sources / "package-lock.json", sources / "node_modules/.package-lock.json"
         if not installed.exists() or installed.stat().st_mtime < lock.stat().st_mtime:
             subprocess.run([npm, "ci"], cwd=sources, check=True)
-        subprocess.run([npm, "run", "build"], cwd=sources, check=True)
+        # jupyter-builder is beside this interpreter, whose environment may not be activated.
+        path = os.pathsep.join([os.environ["PATH"], sysconfig.get_path("scripts")])
+        subprocess.run(
+            [npm, "run", "build"], cwd=sources, env=os.environ | {"PATH": path}, check=True
+        )
         stamp.write_text(fingerprint)

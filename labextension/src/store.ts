@@ -2,7 +2,7 @@ import { type Backend, BackendError, type Failure } from './backend';
 import { fullness } from './format';
 import type { Answer, Snapshot } from './types';
 
-export const HISTORY_SECONDS = 300;
+const HISTORY_SECONDS = 300;
 const COLOURS = 8;
 
 export interface Point {
@@ -106,7 +106,9 @@ export class Store {
     }
     for (const { id, deferred, devices } of holders) {
       if (!this.colours.has(id) && Object.keys(devices).length > 0) {
-        const taken = [...this.colours.values()];
+        const taken = holders
+          .filter(other => Object.keys(devices).some(uuid => uuid in other.devices))
+          .map(other => this.colours.get(other.id));
         const uses = Array.from({ length: COLOURS }, (_, n) => taken.filter(c => c === n).length);
         this.colours.set(id, uses.indexOf(Math.min(...uses)));
       }

@@ -75,6 +75,8 @@ class Lab:
         self.page.wait_for_function("window.jupyterapp")
         self.page.evaluate("jupyterapp.restored.then(() => null)")
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+        if path == "lab":  # the launcher comes last, and takes the focus
+            expect(self.page.locator(".jp-Launcher")).to_be_focused()
 
     def command(self, name, **arguments):
         script = "([name, args]) => jupyterapp.commands.execute(name, args).then(() => null)"
@@ -101,17 +103,17 @@ class Lab:
     def cell(self, index):
         return self.notebook.locator(".jp-Cell").nth(index)
 
+    def _select(self, index):
+        script = "index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }"
+        self.page.evaluate(script, index)
+
     def start(self, index):
-        self.page.evaluate(
-            "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
-        )
+        self._select(index)
         self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
 
     def run(self, index):
         """Run a cell of the current notebook to its end, and return its output."""
-        self.page.evaluate(
-            "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
-        )
+        self._select(index)
         self.command("notebook:run-cell")
         return self.cell(index).locator(".jp-OutputArea")
 

@@ -51,7 +51,7 @@ def test_widget_is_live_and_a_table_once_saved(machine, start_lab):
     expect(table).to_be_hidden()
     lab.screenshot("widget")
     stops_a_job(lab, view, job)
-    view.button("Limit", "a.ipynb").click()
+    view.button("Limit", "a.ipynb").press("Enter")
     lab.page.keyboard.type("4 gb\n")  # b is also the notebook's key for a new cell
     expect(view.button("Limit 4.0 GiB", "a.ipynb")).to_be_visible()
     expect(lab.notebook.locator(".jp-Cell")).to_have_count(4)

@@ -45,6 +45,13 @@ class Server:
         self.http = requests.Session()
         self.http.trust_env = False
         self.http.headers["Authorization"] = f"token {TOKEN}"
+        wait_for(self._listening)  # it announces its address a moment earlier
+
+    def _listening(self):
+        try:
+            return self.request("GET", "api") is not None
+        except requests.ConnectionError:
+            return False
 
     def _url(self):
         assert self.process.poll() is None, self.log()

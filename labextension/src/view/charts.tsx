@@ -1,6 +1,6 @@
 import type { JSX } from 'preact';
 import { formatBytes } from '../format';
-import { HISTORY_SECONDS, type Point } from '../store';
+import type { Point } from '../store';
 import type { Use } from '../types';
 
 export interface Segment {
@@ -33,14 +33,19 @@ export function StackedBar(props: { segments: Segment[]; free: number }): JSX.El
 }
 
 /** One holder's share of the GPU: its cache is pale, and its limit is a mark. */
-export function UseBar(props: { use: Use; total: number; paint: string }): JSX.Element {
-  const { use, total, paint } = props;
-  const cached = Math.min(use.cached ?? 0, use.bytes ?? 0);
+export function UseBar(props: {
+  bytes: number;
+  use?: Use;
+  total: number;
+  paint: string;
+}): JSX.Element {
+  const { bytes, use, total, paint } = props;
+  const cached = Math.min(use?.cached ?? 0, bytes);
   return (
     <div class="gpumem-bar" aria-hidden="true">
-      <span class={paint} style={{ width: percent((use.bytes ?? 0) - cached, total) }} />
+      <span class={paint} style={{ width: percent(bytes - cached, total) }} />
       <span class={`${paint} gpumem-cached`} style={{ width: percent(cached, total) }} />
-      {use.limit !== null && (
+      {use && use.limit !== null && (
         <span
           class="gpumem-limit-mark"
           style={{ left: percent(use.limit, total) }}
@@ -51,28 +56,22 @@ export function UseBar(props: { use: Use; total: number; paint: string }): JSX.E
   );
 }
 
+/** How full the GPU has been. The span grows by the minute, so that a short history is legible. */
 export function History({ points }: { points: Point[] }): JSX.Element {
-  const first = points[0];
-  const last = points.at(-1);
-  const line = points.map(
-    ({ time, fullness }) =>
-      `${(HISTORY_SECONDS - (last?.time ?? 0) + time).toFixed(1)},${(98 - 96 * fullness).toFixed(1)}`,
-  );
-  const start = HISTORY_SECONDS - (last?.time ?? 0) + (first?.time ?? 0);
-  const shares = [first, last].map(point => `${Math.round(100 * (point?.fullness ?? 0))}%`);
-  const label = `Memory over the last ${HISTORY_SECONDS / 60} minutes: ${shares.join(' to ')}`;
+  const ends = [points[0], points.at(-1)];
+  const [start = 0, end = 0] = ends.map(point => point?.time);
+  const minutes = Math.max(1, Math.ceil((end - start) / 60));
+  const x = (time: number): string => (100 - (100 * (end - time)) / (60 * minutes)).toFixed(2);
+  const line = points.map(({ time, fullness }) => `${x(time)},${(98 - 96 * fullness).toFixed(1)}`);
+  const shares = ends.map(point => `${Math.round(100 * (point?.fullness ?? 0))}%`);
+  const label = `Memory over the last ${minutes} min: from ${shares.join(' to ')}`;
   return (
     <div class="gpumem-history" title={label}>
-      <svg
-        viewBox={`0 0 ${HISTORY_SECONDS} 100`}
-        preserveAspectRatio="none"
-        role="img"
-        aria-label={label}
-      >
-        <polygon points={`${start},100 ${line.join(' ')} ${HISTORY_SECONDS},100`} />
+      <svg viewBox="0 0 100 100" preserveAspectRatio="none" role="img" aria-label={label}>
+        <polygon points={`${x(start)},100 ${line.join(' ')} 100,100`} />
         <polyline points={line.join(' ')} />
       </svg>
-      <span aria-hidden="true">{HISTORY_SECONDS / 60} min</span>
+      <span aria-hidden="true">{minutes} min</span>
     </div>
   );
 }

@@ -31,11 +31,13 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
   const [editing, setEditing] = useState(false);
   const element = useRef<HTMLLIElement>(null);
   const use = holder.devices[device?.uuid ?? ''];
-  const paint =
-    holder.stray && !use?.bytes ? 'gpumem-paint-nobody' : paintOf(store.colours.get(holder.id));
+  const suspected = use?.source === 'unattributed';
+  const paint = suspected ? 'gpumem-paint-nobody' : paintOf(store.colours.get(holder.id));
   const answer = store.answers.get(holder.id);
+  const hasGpus = store.snapshot?.devices.length !== 0;
   const current = host.isCurrent(holder);
-  const tag = holder.stray ? 'stray' : ['unused', 'detached'].find(each => each === holder.state);
+  const calledOut = holder.stray || holder.state === 'unused' || holder.state === 'detached';
+  const state = gone ? 'gone' : holder.stray ? 'stray' : formatState(holder);
   const remarks = [
     holder.stray,
     holder.note,
@@ -94,25 +96,26 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
               {name}
             </span>
           )}
-          {tag && <span class="gpumem-tag">{tag}</span>}
         </div>
         <span class="gpumem-amount">{amount(holder, use, device)}</span>
         {device?.total && (
           <UseBar
-            use={use ?? { bytes: 0, source: 'driver', allocated: 0, cached: 0, limit: null }}
+            bytes={(suspected ? device.unattributed : use?.bytes) ?? 0}
+            use={use}
             total={device.total}
             paint={paint}
           />
         )}
         <span class={`gpumem-state gpumem-quiet${holder.state === 'busy' ? ' gpumem-busy' : ''}`}>
-          {gone ? 'gone' : formatState(holder)}
+          <span class={calledOut ? 'gpumem-tag' : undefined}>{state}</span>
         </span>
         <div class="gpumem-tail">
           <span class="gpumem-summary gpumem-quiet">{summary(holder, use)}</span>
           <div class="gpumem-buttons">
-            {(device || holder.bytes === null) &&
+            {hasGpus &&
+              (device || holder.bytes === null) &&
               button('free', 'Free', () => actions.free(holder))}
-            {store.snapshot?.devices.length !== 0 &&
+            {hasGpus &&
               button('limit', holder.limit ? `Limit ${holder.limit}` : 'Limit', () =>
                 setEditing(!editing),
               )}
@@ -166,25 +169,25 @@ function LimitEditor({ holder, onClose }: { holder: Holder; onClose: () => void 
   const submit = async (): Promise<void> => {
     if ((await actions.limit(holder, text)).status !== 'refused') onClose();
   };
+  // Not a form: inside a cell, JupyterLab keeps Enter from submitting one.
+  const onKeyDown = (event: KeyboardEvent): void => {
+    if (event.key !== 'Enter' && event.key !== 'Escape') return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (event.key === 'Enter') void submit();
+    else onClose();
+  };
   return (
-    <form
-      class="gpumem-editor"
-      onSubmit={event => {
-        event.preventDefault();
-        void submit();
-      }}
-      onKeyDown={event => event.key === 'Escape' && onClose()}
-    >
+    <div class="gpumem-editor">
       <input
         ref={input}
         aria-label={`Limit for ${holder.name}`}
         placeholder="70%, 8GB or off"
         value={text}
         onInput={event => setText(event.currentTarget.value)}
+        onKeyDown={onKeyDown}
       />
-      <button type="submit" class="gpumem-button">
-        Set
-      </button>
-    </form>
+      <Button onClick={submit}>Set</Button>
+    </div>
   );
 }
