@@ -15,6 +15,7 @@ from .reports import APPLIED, NEEDS_RESTART, PENDING, Gpu, Setting, bare
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
+_UNNAMED = "whichever GPUs CUDA finds: none can be named, and %gpumem doctor says why"
 
 
 def _initial_environment() -> dict[str, str]:
@@ -22,8 +23,9 @@ def _initial_environment() -> dict[str, str]:
     try:
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     except OSError:
-        return dict(os.environ)
-    return dict(entry.partition("=")[::2] for entry in entries if entry)
+        entries = []
+    # setproctitle wipes that memory.
+    return dict(entry.partition("=")[::2] for entry in entries if "=" in entry) or dict(os.environ)
 
 
 def _matches(word: str, gpus: list[Gpu]) -> list[Gpu]:
@@ -31,7 +33,18 @@ def _matches(word: str, gpus: list[Gpu]) -> list[Gpu]:
         return [gpu for gpu in gpus if gpu["index"] == int(word)]
     if word.upper().startswith(("GPU-", "MIG-")):
         return [gpu for gpu in gpus if gpu["uuid"].lower().startswith(word.lower())]
+    if "-" in word[1:]:  # as PyTorch prints it
+        return [gpu for gpu in gpus if bare(gpu["uuid"]).lower().startswith(word.lower())]
     return []
+
+
+def _in_cuda_order(environment: Mapping[str, str], gpus: list[Gpu]) -> bool:
+    """Whether it names some of the GPUs by CUDA's own numbers, which only cuInit reveals."""
+    return (
+        environment.get(VISIBLE, "").strip()[:1].isdigit()
+        and environment.get(ORDER) != "PCI_BUS_ID"
+        and len(_listed(environment, gpus)) != len(gpus)
+    )
 
 
 def _listed(environment: Mapping[str, str], gpus: list[Gpu]) -> list[Gpu]:
@@ -77,18 +90,28 @@ class Choice:
         if not cuda.started():
             if wanted is not None:
                 self._export(chosen, gpus)
-            summary = f"This kernel will use {_describe(visible(gpus))}."
+            summary = f"This kernel will use {self._foreseen(gpus)}."
             return _answer(summary, PENDING, "takes effect when CUDA starts")
         current = visible(gpus)
-        summary = f"This kernel uses {_describe(current)}."
+        unnamed = cuda.devices() and not current
+        summary = f"This kernel uses {_UNNAMED if unnamed else _describe(current)}."
         if word == "off":
             unchanged = self._visible.theirs() == os.environ.get(VISIBLE)
         else:
-            unchanged = chosen is None or chosen == current
+            unchanged = chosen is None or (chosen == current and not unnamed)
         if unchanged:
             return _answer(summary, APPLIED, "CUDA started with this choice")
         reason = "CUDA has started, which fixes the choice; restart and run this line first"
         return _answer(summary, NEEDS_RESTART, reason)
+
+    def _foreseen(self, gpus: list[Gpu]) -> str:
+        if not gpus and os.environ.get(VISIBLE) != "":
+            return _UNNAMED
+        if not _in_cuda_order(os.environ, gpus):
+            return _describe(visible(gpus))
+        if all(os.environ.get(name) == self._initial.get(name) for name in (VISIBLE, ORDER)):
+            return _describe(self._allowed(gpus))
+        return f"{VISIBLE}={os.environ[VISIBLE]}, in CUDA's order, which need not be nvidia-smi's"
 
     def _resolve(self, wanted: str, gpus: list[Gpu]) -> list[Gpu]:
         words = wanted.replace(",", " ").split()
@@ -103,7 +126,8 @@ class Choice:
         if lowered == ["auto"]:
             if not allowed:
                 raise ValueError(f"this kernel was started with no GPU ({VISIBLE})")
-            return [max(allowed, key=lambda gpu: gpu["free"] or 0)]
+            # Our own memory counts as free, so that the line can be run again.
+            return [max(allowed, key=lambda gpu: (gpu["free"] or 0) + (gpu["own"] or 0))]
         chosen: list[Gpu] = []
         for word in words:
             matches = _matches(word, gpus)
@@ -124,11 +148,8 @@ class Choice:
         return chosen
 
     def _allowed(self, gpus: list[Gpu]) -> list[Gpu]:
-        listed = _listed(self._initial, gpus)
-        by_number = self._initial.get(VISIBLE, "").strip()[:1].isdigit()
-        if not by_number or len(listed) == len(gpus) or self._initial.get(ORDER) == "PCI_BUS_ID":
-            return listed
-        # These numbers are in CUDA's own order, which only cuInit reveals.
+        if not _in_cuda_order(self._initial, gpus):
+            return _listed(self._initial, gpus)
         try:
             child = subprocess.run(
                 [sys.executable, "-I", "-S", cuda.__file__],

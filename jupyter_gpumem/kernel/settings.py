@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Iterator
 
 from . import choice, cuda
 from .environment import Override
 from .frameworks import usage_on
 from .frameworks.base import Framework, Wanted
-from .reports import NEEDS_RESTART, NOT_APPLIED, Gpu, Setting, State, bare
-from .sizes import Limit, format_bytes, parse_limit
+from .reports import APPLIED, NEEDS_RESTART, NOT_APPLIED, PENDING, Gpu, Setting, bare
+from .sizes import MIB, Limit, format_bytes, parse_limit
 
 
 class Settings:
@@ -17,10 +17,11 @@ class Settings:
         self.limit: Limit | None = None
         self._growth: bool | None = None  # None follows the limit
         self._frameworks = frameworks
+        self._totals: tuple[int, ...] = ()
         self._growth_variables = [
-            (Override(each.growth_variable[0]), each.growth_variable[1], each)
+            (Override(variable.name), variable.values[0])
             for each in frameworks
-            if each.growth_variable
+            if (variable := each.growth_variable)
         ]
 
     @property
@@ -31,10 +32,11 @@ class Settings:
         limit = parse_limit(value)
         largest = max((gpu["total"] or 0 for gpu in choice.visible(gpus)), default=0)
         if limit and limit.size and 0 < largest < limit.size:
-            raise ValueError(
-                f"{value} is more than the GPU has ({format_bytes(largest)}); for all of it, use 1"
-            )
-        self.limit = limit
+            has = format_bytes(largest)
+            if has == format_bytes(limit.size):
+                has = f"{largest // MIB} MiB"
+            raise ValueError(f"{value} is more than the GPU has ({has}); for all of it, use 1")
+        self.limit, self._totals = limit, _usable(gpus)
         self._apply()
 
     def set_growth(self, growth: bool) -> None:
@@ -42,12 +44,12 @@ class Settings:
         self._apply()
 
     def _apply(self) -> None:
-        for variable, value, _ in self._growth_variables:
+        for variable, value in self._growth_variables:
             # The user's own variable gives way to `growth on`, but not to growth that is implied.
             ours = self.grows and (self._growth or variable.theirs() is None)
             variable.set(value if ours else None)
         for framework in self._frameworks:
-            framework.configure(Wanted(self.limit, self.grows))
+            framework.configure(Wanted(self.limit, self.grows, self._totals))
 
     def problem(self) -> str | None:
         """Why the limit does not hold for a framework in use. Safe on any thread."""
@@ -56,74 +58,85 @@ class Settings:
         return "; ".join(state["reason"] for state in failed) or None
 
     def describe_limit(self, gpus: list[Gpu]) -> Setting:
-        limit, states = self.limit, self._states()
+        limit, states = self.limit, [each.state() for each in self._installed()]
         growth = f"Growth is {'on' if self.grows else 'off'}."
         if limit is None:
             summary = f"No limit. {growth}"
             return Setting(summary=summary, bytes=None, states=states, notes=[], warnings=[])
-        totals = [device.total for device in cuda.devices()] or [
-            gpu["total"] - (gpu["reserved"] or 0) for gpu in choice.visible(gpus) if gpu["total"]
-        ]
+        visible = choice.visible(gpus)
+        totals = [device.total for device in cuda.devices()] or _usable(visible)
         caps = sorted({limit.bytes_of(total) for total in totals})
         amount = " or ".join(format_bytes(cap) for cap in caps) or str(limit)
         if caps and limit.size is None:
             amount += f" ({limit})"
-        warnings = self._warnings(limit, gpus)
-        if not totals:
+        notes = ["The CUDA context, a few hundred MiB, comes on top.", *self._lower_caps(limit)]
+        warnings = [*self._excess(limit, gpus), *self._growth_problems()]
+        loaded = [each.title for each in self._frameworks if each.imported()]
+        if len(loaded) > 1:
+            warnings.append(f"{' and '.join(loaded)} are loaded, and each may take the whole cap.")
+        if not totals and not visible:
             warnings.append("No GPU is visible to this kernel; %gpumem doctor says why.")
         return Setting(
             summary=f"Limit: {amount} per GPU. {growth}",
             bytes=caps[0] if caps else limit.size,
             states=states,
-            notes=["The CUDA context, a few hundred MiB, comes on top."],
-            warnings=warnings + self._growth_warnings(),
+            notes=notes,
+            warnings=warnings,
         )
 
     def describe_growth(self) -> Setting:
-        notes = []
+        notes, installed = [], self._installed()
         if self.grows:
             summary = "Growth is on: frameworks take memory as they need it."
-            if self.limit is None and any(
-                each.package == "jax" and each.installed() for each in self._frameworks
-            ):
+            if self.limit is None and any(each.package == "jax" for each in installed):
                 notes.append("JAX still stops at 75% of the GPU; %gpumem limit 1 lifts that.")
         else:
             summary = "Growth is off: TensorFlow and JAX take their whole share at once."
-        return Setting(
-            summary=summary,
-            bytes=None,
-            states=self._states(),
-            notes=notes,
-            warnings=self._growth_warnings(),
-        )
+        states = [each.growth_state() for each in installed]
+        return Setting(summary=summary, bytes=None, states=states, notes=notes, warnings=[])
 
-    def _states(self) -> list[State]:
-        return [each.state() for each in self._frameworks if each.installed()]
+    def _installed(self) -> list[Framework]:
+        return [each for each in self._frameworks if each.installed()]
 
-    def _warnings(self, limit: Limit, gpus: list[Gpu]) -> list[str]:
-        warnings = []
-        driver_figures = {bare(gpu["uuid"]): gpu["own"] for gpu in gpus}
+    def _lower_caps(self, limit: Limit) -> Iterator[str]:
         for device in cuda.contexts():
             for framework, usage in usage_on(device, self._frameworks).items():
-                if usage["cached"] is not None:
-                    held = (usage["allocated"] or 0) + usage["cached"]
-                else:  # the driver's figure includes the context, so it counts only if uncapped
-                    held = min(driver_figures.get(device.uuid) or 0, usage["limit"] or device.total)
-                if held > limit.bytes_of(device.total):
-                    warnings.append(
-                        f"{framework.title} already holds {format_bytes(held)}, more than the cap. "
+                if usage["limit"] and usage["limit"] < 0.99 * limit.bytes_of(device.total):
+                    yield f"{framework.title} has a lower cap, {format_bytes(usage['limit'])}."
+
+    def _excess(self, limit: Limit, gpus: list[Gpu]) -> Iterator[str]:
+        driver_figures = {bare(gpu["uuid"]): gpu["own"] for gpu in gpus}
+        for device in cuda.contexts():
+            usages = usage_on(device, self._frameworks)
+            held = {
+                framework.title: (usage["allocated"] or 0) + usage["cached"]
+                for framework, usage in usages.items()
+                if usage["cached"] is not None
+            }
+            uncounted = [usage for usage in usages.values() if usage["cached"] is None]
+            if uncounted or not usages:
+                # The driver's figure includes the context, which a cap in force keeps out of this.
+                rest = (driver_figures.get(device.uuid) or 0) - sum(held.values())
+                most = sum(usage["limit"] or device.total for usage in uncounted) or device.total
+                held["This kernel"] = min(rest, most)
+            for name, size in held.items():
+                if size > limit.bytes_of(device.total):
+                    yield (
+                        f"{name} already holds {format_bytes(size)}, more than the cap. "
                         "A limit frees nothing: see %gpumem why."
                     )
-        active = [each.title for each in self._frameworks if each.imported()]
-        if len(active) > 1:
-            warnings.append(f"{' and '.join(active)} are loaded, and each may take the whole cap.")
-        return warnings
 
-    def _growth_warnings(self) -> list[str]:
-        return [
-            f"Your {variable.name}={theirs} decides whether {framework.title} grows."
-            for variable, value, framework in self._growth_variables
-            if (theirs := os.environ.get(variable.name)) is not None
-            and (theirs == value) != self.grows
-            and framework.installed()
-        ]
+    def _growth_problems(self) -> Iterator[str]:
+        for framework in self._installed():
+            growth = framework.growth_state()
+            if (
+                (self.grows or framework.growth_variable)
+                and growth["state"] not in (APPLIED, PENDING)
+                and framework.state()["state"] != NEEDS_RESTART  # which says it already
+            ):
+                yield f"Growth for {framework.title}: {growth['state']} ({growth['reason']})."
+
+
+def _usable(gpus: list[Gpu]) -> tuple[int, ...]:
+    """The totals that CUDA will report."""
+    return tuple(gpu["total"] - (gpu["reserved"] or 0) for gpu in gpus if gpu["total"])

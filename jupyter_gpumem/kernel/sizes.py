@@ -31,7 +31,8 @@ class Limit:
     size: int | None = None
 
     def bytes_of(self, total: int) -> int:
-        return int(self.fraction * total) if self.size is None else min(self.size, total)
+        # Never 0, which several frameworks read as no cap.
+        return max(1, int(self.fraction * total)) if self.size is None else min(self.size, total)
 
     def fraction_of(self, total: int) -> float:
         return self.fraction if self.size is None else min(1.0, self.size / total)
@@ -61,6 +62,8 @@ def parse_limit(value: object) -> Limit | None:
     if not unit:
         if number > 1:
             likely = f"{text}% or {text}GB" if number <= 100 else f"{text}MiB"
+            if number >= 2 * MIB:
+                likely = f"{number / (1 << 30):.3g}GiB"
             raise ValueError(f"{text} is not a fraction between 0 and 1; did you mean {likely}?")
         return Limit(number)
     if not re.fullmatch("[kmgt](i?b?)", unit):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import cuda
@@ -17,6 +19,14 @@ from ..sizes import Limit
 class Wanted(NamedTuple):
     limit: Limit | None = None
     growth: bool = False
+    totals: tuple[int, ...] = ()  # each GPU's size by NVML, for use before CUDA has started
+
+
+class GrowthVariable(NamedTuple):
+    """What turns off a framework's habit of taking all its memory at once."""
+
+    name: str
+    values: tuple[str, ...]  # the spellings that the framework accepts; we export the first
 
 
 class Block(NamedTuple):
@@ -34,14 +44,14 @@ class Framework(ABC):
 
     title: str
     package: str
-    # The variable, and its value, that turns off a framework's habit of taking all memory at once.
-    growth_variable: tuple[str, str] | None = None
+    growth_variable: GrowthVariable | None = None
     keeps_pool = False
 
     def __init__(self) -> None:
         self.wanted = Wanted()
         self._hooked = False
         self._watching = False
+        self._importing = False  # true while we are called from the framework's own import
         self._failure: str | None = None
 
     @property
@@ -69,26 +79,45 @@ class Framework(ABC):
             self._configure()
         elif not self._watching:
             self._watching = True
-            after_import(self.package, self._configure)
+            after_import(self.package, self._on_import)
+
+    def _on_import(self) -> None:
+        self._importing = True
+        self._configure()
+        self._importing = False
 
     def _configure(self) -> None:
-        try:
-            if not self._hooked:
+        if not self._hooked:
+            with self._guarded():
                 self._hook()
                 self._hooked = True
-            self._apply()
-        except Exception as error:  # it would otherwise break the user's import
-            self._fail(error)
-        else:
-            self._failure = None
+        if self._hooked:
+            with self._guarded():
+                self._apply()
 
-    def _fail(self, error: Exception) -> None:
-        self._failure = f"this {self.title} did not take the setting: {error!r}"
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Our hooks run inside the user's code, which goes on while the state tells the failure."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = f"this {self.title} did not take the setting: {error!r}"
 
-    def after_cell(self) -> None:  # noqa: B027 (optional)
-        """Catch up, where the framework offers no hook into its start."""
+    def after_cell(self) -> None:
+        """Catch up with what no hook saw."""
+        if self._failure or not self.imported():
+            return
+        if self._hooked:
+            with self._guarded():
+                self._catch_up()
+        elif self._watching:  # another import hook came before ours
+            self._configure()
+
+    def _catch_up(self) -> None:  # noqa: B027 (optional)
+        """Notice what a cell did behind our hooks."""
 
     def state(self) -> State:
+        """Whether the limit holds. Safe on any thread."""
         problem = self._failure or (self.wanted.limit and self._cap_ignored())
         if problem:
             state, reason = NOT_APPLIED, problem
@@ -97,6 +126,13 @@ class Framework(ABC):
         else:
             state, reason = PENDING, self._pending_reason()
         return State(name=self.title, state=state, reason=reason)
+
+    def growth_state(self) -> State:
+        state, reason = self._growth_state()
+        return State(name=self.title, state=state, reason=reason)
+
+    def _growth_state(self) -> tuple[str, str]:
+        return APPLIED if self.wanted.growth else NOT_APPLIED, f"{self.title} always grows"
 
     def usage(self, device: cuda.Device) -> Usage | None:
         """Counters for a device that has a context. Safe on any thread."""
@@ -114,6 +150,10 @@ class Framework(ABC):
     def _cap_ignored(self) -> str | None:
         """Why a cap has no effect with the allocator that the user chose."""
         return None
+
+    def stranded(self, device: cuda.Device) -> int:
+        """Cached bytes that share a segment with live arrays, which `release` cannot return."""
+        return 0
 
     def release(self, device: cuda.Device) -> None:  # noqa: B027 (optional)
         """Give cached memory back to the driver. Only once started, and only between cells."""
@@ -151,27 +191,47 @@ class FixedAtStart(Framework):
         self.given = Wanted()
 
     def _apply(self) -> None:
-        if not self._started():
-            self.given = self.wanted
+        if self._importing or not self._started():
+            self.given, self._failure = self.wanted, None
             self._give()
 
     def _give(self) -> None:
         """Hand over `given` now, where no hook reads it at the start."""
 
     def _state_once_started(self) -> tuple[str, str]:
-        same_growth = self.growth_variable is None or self.given.growth == self.wanted.growth
-        if self.given.limit == self.wanted.limit and same_growth:
+        if self.given.limit == self.wanted.limit:
             return APPLIED, f"{self.title} started with it"
         had = f"a limit of {self.given.limit}" if self.given.limit else "no limit of ours"
         return NEEDS_RESTART, f"{self.title} has started, with {had}; restart and run this first"
 
+    def _growth_state(self) -> tuple[str, str]:
+        variable = self.growth_variable
+        if variable is None:
+            return super()._growth_state()
+        if self.started() and self.given.growth != self.wanted.growth:
+            return NEEDS_RESTART, f"{self.title} has started; restart and run this first"
+        value = os.environ.get(variable.name)
+        if value is not None and (value in variable.values) != self.wanted.growth:
+            return NOT_APPLIED, f"your {variable.name}={value} decides"
+        if self.started():
+            return APPLIED, f"{self.title} started with it"
+        return PENDING, f"takes effect when {self.title} starts on the GPU"
 
-def shared_fraction(limit: Limit) -> float:
-    """One fraction that exceeds the limit on no GPU. For a size, this starts the driver."""
-    if limit.size is None:
-        return limit.fraction
-    cuda.start()
-    return min((limit.fraction_of(device.total) for device in cuda.devices()), default=1.0)
+    def _totals(self) -> tuple[int, ...]:
+        return tuple(device.total for device in cuda.devices()) or self.given.totals
+
+    def _shared_fraction(self, limit: Limit) -> float:
+        """One fraction that exceeds the limit on no GPU."""
+        if limit.size is None:
+            return limit.fraction
+        if not self._totals() and not cuda.started():
+            raise ValueError("the GPU's size is unknown; give the limit as a fraction")
+        return min((limit.fraction_of(total) for total in self._totals()), default=1.0)
+
+
+def message(error: BaseException) -> str:
+    """An error's text, read without running a subclass's code."""
+    return " ".join(each for each in inherited(BaseException, "args", error) if type(each) is str)
 
 
 def inherited(base: type, name: str, array: Any) -> Any:

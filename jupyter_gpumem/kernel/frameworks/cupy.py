@@ -40,16 +40,21 @@ class CuPy(Framework):
         return self.module.cuda.get_allocator() in (self._pool.malloc, self._allocate)
 
     def _apply(self) -> None:
+        self._failure = None
         if self._uses_default_pool():
             self.module.cuda.set_allocator(
                 self._allocate if self.wanted.limit else self._pool.malloc
             )
-        for device in cuda.contexts():
+        for device in cuda.contexts() if self.wanted.limit or self._current else ():
             self._on(device, self._set_limit)
+
+    def _catch_up(self) -> None:
+        if self.wanted.limit and self.module.cuda.get_allocator() == self._pool.malloc:
+            self._apply()
 
     def _allocate(self, size: int) -> Any:
         pool = self._pool
-        if pool.get_limit() != self._current.get(self.module.cuda.runtime.getDevice()):
+        if size and pool.get_limit() != self._current.get(self.module.cuda.runtime.getDevice()):
             self._set_limit()
         return pool.malloc(size)
 

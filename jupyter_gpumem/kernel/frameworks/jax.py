@@ -14,8 +14,8 @@ from typing import Any
 
 from .. import cuda
 from ..environment import Override
-from ..reports import Usage
-from .base import Block, FixedAtStart, shared_fraction
+from ..reports import NOT_APPLIED, Usage
+from .base import Block, FixedAtStart, GrowthVariable, message
 
 _BRIDGE = "jax._src.xla_bridge"
 _NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -24,7 +24,7 @@ _NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTIO
 class Jax(FixedAtStart):
     title = "JAX"
     package = "jax"
-    growth_variable = ("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    growth_variable = GrowthVariable("XLA_PYTHON_CLIENT_PREALLOCATE", ("false", "False", "0"))
     keeps_pool = True
 
     def __init__(self) -> None:
@@ -35,13 +35,15 @@ class Jax(FixedAtStart):
     def _started(self) -> bool:
         try:
             # Not backends_are_initialized(), whose lock is held while a backend starts.
-            return bool(sys.modules[_BRIDGE]._backends)
+            # The plugins keep their options even after clear_backends().
+            bridge = sys.modules[_BRIDGE]
+            return bool(bridge._backends or getattr(bridge, "_plugins_registered", False))
         except (KeyError, AttributeError):
             return bool(cuda.contexts())
 
     def _hook(self) -> None:
         try:
-            client = sys.modules["jaxlib.xla_client"]
+            client: Any = sys.modules["jaxlib.xla_client"]
             read_options = client.generate_pjrt_gpu_plugin_options
         except (KeyError, AttributeError):
             self._exported = True
@@ -49,7 +51,10 @@ class Jax(FixedAtStart):
 
         @functools.wraps(read_options)
         def capped_options(*args: Any, **kwargs: Any) -> Any:
-            self._export()
+            with self._guarded():
+                if self.given.limit:
+                    cuda.start()  # as the plugin itself does
+                self._export()
             try:
                 return read_options(*args, **kwargs)
             finally:
@@ -66,16 +71,24 @@ class Jax(FixedAtStart):
         if self.given.limit is None:
             return
         self._variable = Override(_NEW_NAME if os.environ.get(_NEW_NAME) else _OLD_NAME)
-        try:
-            theirs = float(self._variable.theirs() or 1)
-        except ValueError as error:  # theirs to see, from JAX
-            self._fail(error)
-        else:
-            self._variable.set(str(min(theirs, shared_fraction(self.given.limit))))
+        theirs = float(self._variable.theirs() or 1)
+        self._variable.set(str(min(theirs, self._shared_fraction(self.given.limit))))
 
     def _withdraw(self) -> None:
         if self._variable:
             self._variable.set(None)
+
+    def _catch_up(self) -> None:
+        if self._started():
+            self._withdraw()
+
+    def _state_once_started(self) -> tuple[str, str]:
+        if limit := self.given.limit:
+            for device in cuda.contexts():
+                cap = (usage := self.usage(device)) and usage["limit"]
+                if cap and cap > 1.01 * limit.bytes_of(device.total):
+                    return NOT_APPLIED, "JAX started with a larger fraction from its own options"
+        return super()._state_once_started()
 
     def _pending_reason(self) -> str:
         if self._exported:
@@ -114,5 +127,5 @@ class Jax(FixedAtStart):
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         # The same failure comes as a JaxRuntimeError or, from some paths, as a ValueError.
-        text = str(error) if isinstance(error, (RuntimeError, ValueError)) else ""
+        text = message(error) if isinstance(error, (RuntimeError, ValueError)) else ""
         return "RESOURCE_EXHAUSTED" in text and "memory" in text.lower()

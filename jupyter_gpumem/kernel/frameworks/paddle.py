@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Iterable
 from typing import Any
 
 from .. import cuda
-from ..reports import Usage
+from ..reports import APPLIED, NOT_APPLIED, Usage
 from ..sizes import MIB
-from .base import Block, FixedAtStart
+from .base import Block, FixedAtStart, message
 
 _FLAG = "FLAGS_gpu_memory_limit_mb"
+_STRATEGY = "FLAGS_allocator_strategy"
 
 
 class Paddle(FixedAtStart):
@@ -27,18 +30,36 @@ class Paddle(FixedAtStart):
         return bool(cuda.contexts())
 
     def _hook(self) -> None:
-        """The flag is the hook."""
+        self._set_flags = self.module.set_flags
+
+        @functools.wraps(self._set_flags)
+        def set_flags(flags: dict[str, Any]) -> None:
+            self._set_flags(flags)
+            if _FLAG in flags:
+                self._current = None  # theirs, even if it equals ours
+                with self._guarded():
+                    self._give()
+
+        self.module.set_flags = set_flags
 
     def _give(self) -> None:
+        """Set the flag to the stricter of our limit and the user's own."""
         limit, flag = self.given.limit, self.module.get_flags(_FLAG)[_FLAG]
         if flag != self._current:
             self._theirs = flag
         caps = [self._theirs]
         if limit:  # importing Paddle has started the driver, if there is one
-            caps += [max(1, limit.bytes_of(device.total) // MIB) for device in cuda.devices()]
+            caps += [max(1, limit.bytes_of(total) // MIB) for total in self._totals()]
             caps.append((limit.size or 0) // MIB)
         self._current = min(filter(None, caps), default=0)
-        self.module.set_flags({_FLAG: self._current})
+        self._set_flags({_FLAG: self._current})
+
+    def _growth_state(self) -> tuple[str, str]:
+        flags = self.module.get_flags(_STRATEGY) if self.imported() else os.environ
+        if flags.get(_STRATEGY) != "naive_best_fit":
+            return super()._growth_state()
+        state = NOT_APPLIED if self.wanted.growth else APPLIED
+        return state, f"your {_STRATEGY}=naive_best_fit decides"
 
     def _usage(self, device: cuda.Device) -> Usage | None:
         gpu = self.module.device.cuda
@@ -68,4 +89,4 @@ class Paddle(FixedAtStart):
             yield Block(place.gpu_device_id(), start, offset + viewed, viewed, has_graph)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError) and "Out of memory error on GPU" in str(error)
+        return isinstance(error, MemoryError) and "Out of memory error on GPU" in message(error)

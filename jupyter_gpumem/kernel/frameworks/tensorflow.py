@@ -1,5 +1,6 @@
-"""TensorFlow: the cap goes into the ConfigProto that starts the runtime or a v1 Session.
+"""TensorFlow: the cap goes into the ConfigProto that first creates its GPU devices.
 
+The runtime, a v1 Session, a Server and `list_local_devices` each do that, and the first one wins.
 The public way, a logical device, calls cuInit and makes the user's own `set_memory_growth` raise.
 It is the fallback for a TensorFlow whose private parts have moved.
 """
@@ -7,6 +8,8 @@ It is the fallback for a TensorFlow whose private parts have moved.
 from __future__ import annotations
 
 import contextlib
+import copy
+import ctypes
 import functools
 import math
 import os
@@ -15,29 +18,34 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import cuda
-from ..reports import Usage
+from ..reports import APPLIED, Usage
 from ..sizes import MIB, Limit
-from .base import Block, FixedAtStart, inherited, shared_fraction
+from .base import Block, FixedAtStart, GrowthVariable, inherited
 
 _CONTEXT = "tensorflow.python.eager.context"
 _SESSION = "tensorflow.python.client.session"
+_LISTING = "tensorflow.python.client._pywrap_device_lib"
+_SERVER = "tensorflow.python.training.server_lib"
 
 
 class TensorFlow(FixedAtStart):
     title = "TensorFlow"
     package = "tensorflow"
-    growth_variable = ("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    growth_variable = GrowthVariable("TF_FORCE_GPU_ALLOW_GROWTH", ("true",))
     keeps_pool = True
 
     def __init__(self) -> None:
         super().__init__()
         self._public_route = False
+        self._made_devices = False  # in a way of which TensorFlow keeps no record
         self._caps: dict[int, int] = {}  # by ordinal, as of the last config before the start
 
     def _eager_started(self) -> bool:
         return sys.modules[_CONTEXT].context_safe()._context_handle is not None
 
     def _started(self) -> bool:
+        if self._made_devices and cuda.contexts():
+            return True
         try:
             if sys.modules[_CONTEXT].context_safe() is not None and self._eager_started():
                 return True
@@ -48,12 +56,22 @@ class TensorFlow(FixedAtStart):
         return bool(cuda.contexts())
 
     def _hook(self) -> None:
+        if not self._importing:
+            # tf.test.gpu_device_name() may have run, whose only trace is a context on each GPU.
+            torch = sys.modules.get("torch.cuda")
+            self._made_devices = bool(cuda.contexts()) and not (torch and torch.is_initialized())
+        with contextlib.suppress(KeyError, AttributeError):
+            self._hook_listing()
+        with contextlib.suppress(KeyError, AttributeError):
+            self._hook_server()
         try:
-            context, session = sys.modules[_CONTEXT], sys.modules[_SESSION].BaseSession
-            build_config, start_session = context.Context.config.fget, session.__init__
+            self._hook_runtime()
         except (KeyError, AttributeError):
             self._public_route = True
-            return
+
+    def _hook_runtime(self) -> None:
+        context, session = sys.modules[_CONTEXT], sys.modules[_SESSION].BaseSession
+        build_config, start_session = context.Context.config.fget, session.__init__
 
         @functools.wraps(start_session)
         def init(instance: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
@@ -64,19 +82,47 @@ class TensorFlow(FixedAtStart):
         session.__init__ = init
         context.Context.config = property(lambda instance: self._capped(build_config(instance)))
 
+    def _hook_listing(self) -> None:
+        listing: Any = sys.modules[_LISTING]
+        list_devices = listing.list_devices
+
+        def list_capped_devices(serialized: bytes | None) -> Any:
+            if self.given.limit:
+                config = self.module.compat.v1.ConfigProto.FromString(serialized or b"")
+                serialized = self._capped(config).SerializeToString()
+            self._made_devices = True
+            return list_devices(serialized)
+
+        listing.list_devices = list_capped_devices
+
+    def _hook_server(self) -> None:
+        server: Any = sys.modules[_SERVER]
+        define = server._make_server_def
+
+        def define_capped(*args: Any, **kwargs: Any) -> Any:
+            definition = define(*args, **kwargs)
+            if self.given.limit:
+                definition = copy.deepcopy(definition)  # it may be the user's own object
+                config = definition.default_session_config
+                config.CopyFrom(self._capped(config))
+            self._made_devices = True
+            return definition
+
+        server._make_server_def = define_capped
+
     def _capped(self, config: Any) -> Any:
-        if self.given.limit is None:
+        limit = self.given.limit
+        if limit is None:
             return config
-        try:
-            capped = type(config)()
-            capped.CopyFrom(config)
-            caps = _cap(capped.gpu_options, self.given.limit)
-        except Exception as error:  # the user's program goes on, and the state says uncapped
-            self._fail(error)
-            return config
-        if not self._started():
-            self._caps = caps
-        return capped
+        with self._guarded():
+            if self.module.test.is_built_with_cuda():
+                cuda.start()  # as TensorFlow is about to
+                capped = copy.deepcopy(config)
+                caps = _cap(capped.gpu_options, limit, self._shared_fraction(limit))
+                if not self._caps or not self._started():
+                    self._caps = caps
+                return capped
+        return config
 
     def _give(self) -> None:
         limit = self.given.limit
@@ -93,6 +139,12 @@ class TensorFlow(FixedAtStart):
         if self._public_route:
             return "set as a logical device, which a Session with its own config ignores"
         return super()._pending_reason()
+
+    def _state_once_started(self) -> tuple[str, str]:
+        state, reason = super()._state_once_started()
+        if self._public_route and self.given.limit and state == APPLIED:
+            reason = "as a logical device; not if a Session with its own config came first"
+        return state, reason
 
     def _cap_ignored(self) -> str | None:
         allocator = os.environ.get("TF_GPU_ALLOCATOR")
@@ -131,8 +183,8 @@ class TensorFlow(FixedAtStart):
         return self.module.__internal__.EagerTensor, variables.BaseResourceVariable
 
     def blocks(self, array: Any) -> Iterable[Block]:
+        tensor: Any
         tensor, variable = self.array_types()
-        # TensorFlow shows no buffer's address, so two tensors over one buffer count as two.
         if type(array) is tensor:
             place, shape, dtype, owner = array.backing_device, array.shape, array.dtype, array
         else:
@@ -143,25 +195,33 @@ class TensorFlow(FixedAtStart):
         _, on_gpu, logical = place.rpartition("GPU:")
         if on_gpu and dtype != self.module.resource:
             size = math.prod(shape.as_list()) * dtype.size
-            yield Block(self._ordinals()[int(logical)], ("tensorflow", id(owner)), size, size)
+            key = (owner is array and self._address(array)) or ("tensorflow", id(owner))
+            yield Block(self._ordinals()[int(logical)], key, size, size)
+
+    def _address(self, tensor: Any) -> int | None:
+        """The buffer's address, which only DLPack shows, and not for every type."""
+        with contextlib.suppress(Exception):
+            capsule = self.module.experimental.dlpack.to_dlpack(tensor)
+            signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            unwrap = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+            return ctypes.c_void_p.from_address(unwrap(capsule, b"dltensor")).value
+        return None
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         errors = self.module.errors
         if isinstance(error, errors.InternalError):  # a copy to the GPU that found no room
-            return "Dst tensor is not initialized" in str(error)
+            return "Dst tensor is not initialized" in inherited(errors.OpError, "message", error)
         return isinstance(error, errors.ResourceExhaustedError)
 
 
-def _cap(options: Any, limit: Limit) -> dict[int, int]:
-    """Tighten GPUOptions to the limit. Return the cap on each device, if CUDA has started."""
+def _cap(options: Any, limit: Limit, fraction: float) -> dict[int, int]:
+    """Tighten GPUOptions to the limit, and return the cap on each device."""
     logical_devices = options.experimental.virtual_devices
     if not logical_devices:
-        fraction = min(shared_fraction(limit), options.per_process_gpu_memory_fraction or 1.0)
+        fraction = min(fraction, options.per_process_gpu_memory_fraction or 1.0)
         options.per_process_gpu_memory_fraction = fraction
-        cuda.start()
         return {device.ordinal: int(fraction * device.total) for device in cuda.devices()}
     # TensorFlow rejects a fraction beside logical devices, so shrink those instead.
-    cuda.start()
     totals = {device.ordinal: device.total for device in cuda.devices()}
     ordinals = [int(word) for word in options.visible_device_list.split(",") if word] or totals
     caps = {}

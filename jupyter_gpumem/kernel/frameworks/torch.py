@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from .. import cuda
-from ..reports import Usage
-from .base import Block, Framework, inherited
+from ..reports import APPLIED, PENDING, Usage
+from .base import Block, Framework, inherited, message
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -30,6 +31,7 @@ class PyTorch(Framework):
         self._theirs: dict[int, float] = {}  # by ordinal: the fraction that the user chose
         self._current: dict[int, float] = {}  # and the one that we last left in force
         self._late = False
+        self._makes_contexts = False
 
     def _started(self) -> bool:
         return bool(self.module.cuda.is_initialized())
@@ -37,55 +39,83 @@ class PyTorch(Framework):
     def _hook(self) -> None:
         gpu = self.module.cuda
         self._set_fraction = gpu.set_per_process_memory_fraction
+        # Older releases make a GPU current, and so create a context on it, to set its fraction.
+        release = [int(part) for part in re.findall(r"\d+", self.module.__version__)[:2]]
+        self._makes_contexts = release < [2, 10]
 
         @functools.wraps(self._set_fraction)
-        def set_fraction(*args: Any, **kwargs: Any) -> None:
-            self._set_fraction(*args, **kwargs)
-            self._enforce()
+        def set_fraction(fraction: float, device: Any = None) -> None:
+            self._set_fraction(fraction, device)
+            with self._guarded():
+                index = device if isinstance(device, int) else None
+                if index is None and device is not None:
+                    index = self.module.device(device).index
+                ordinal = gpu.current_device() if index is None else index
+                self._theirs[ordinal] = self._current[ordinal] = fraction
+                self._set_fractions()
 
         gpu.set_per_process_memory_fraction = set_fraction
         gpu.memory.set_per_process_memory_fraction = set_fraction
-        if hasattr(gpu, "_lazy_call"):
-            gpu._lazy_call(self._enforce)
-        else:
-            self._late = True
+        self._late = not hasattr(gpu, "_lazy_call")
+        if not self._late and not self._started():
+            gpu._lazy_call(self._on_start)
+
+    def _on_start(self) -> None:
+        with self._guarded():  # an error here would end CUDA for this process
+            self._set_fractions(starting=True)
 
     def _apply(self) -> None:
+        self._failure = None
         if self._started():
             self._set_fractions()
 
-    def after_cell(self) -> None:
-        if self._late and not self._current:
-            self._configure()
+    def _catch_up(self) -> None:
+        if self.wanted.limit and self._started():
+            self._set_fractions()
 
     def _pending_reason(self) -> str:
         if self._late:
             return "takes effect only after the cell in which PyTorch starts on the GPU"
+        if self._makes_contexts:
+            return "takes effect when PyTorch starts; on any further GPU, after its first cell"
         return super()._pending_reason()
 
-    def _enforce(self) -> None:
-        try:
-            self._set_fractions()
-        except Exception as error:  # raised at the start, it would end CUDA for this process
-            self._fail(error)
+    def _state_once_started(self) -> tuple[str, str]:
+        if self.wanted.limit and self._late and not self._current:
+            return PENDING, self._pending_reason()
+        if self.wanted.limit and len(self._current) < len(cuda.devices()):
+            return APPLIED, "in force on the GPUs in use, and on another after its first cell"
+        return super()._state_once_started()
 
-    def _set_fractions(self) -> None:
-        """On each GPU, put the stricter of our limit and the user's own fraction in force."""
-        gpu, limit = self.module.cuda, self.wanted.limit
-        getter = getattr(gpu, "get_per_process_memory_fraction", None)  # not in older releases
+    def _set_fractions(self, *, starting: bool = False) -> None:
+        if self.wanted.limit is None and not self._current:
+            return
+        gpu = self.module.cuda
         for device in cuda.devices():
-            ordinal = device.ordinal
-            current = getter(ordinal) if getter else self._current.get(ordinal, 1.0)
-            if current != self._current.get(ordinal):
-                self._theirs[ordinal] = current
-            fraction = min(self._theirs[ordinal], limit.fraction_of(device.total) if limit else 1.0)
-            if fraction != current:
-                self._set_fraction(float(fraction), ordinal)
-            self._current[ordinal] = getter(ordinal) if getter else fraction
+            if not self._makes_contexts:
+                self._set_stricter(device)
+            elif device.has_context or (starting and device.ordinal == gpu.current_device()):
+                with gpu.device(device.ordinal):
+                    self._set_stricter(device)
+
+    def _set_stricter(self, device: cuda.Device) -> None:
+        """Put the stricter of our limit and the user's own fraction in force."""
+        ordinal, limit = device.ordinal, self.wanted.limit
+        getter = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        current = getter(ordinal) if getter else self._current.get(ordinal, 1.0)
+        if current != self._current.get(ordinal):
+            self._theirs[ordinal] = current
+        fraction = min(self._theirs[ordinal], limit.fraction_of(device.total) if limit else 1.0)
+        if fraction != current:
+            self._set_fraction(float(fraction), ordinal)
+        self._current[ordinal] = getter(ordinal) if getter else fraction
 
     def _cap_ignored(self) -> str | None:
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
             return "PYTORCH_NO_CUDA_MEMORY_CACHING chooses an allocator that ignores caps"
+        with contextlib.suppress(AttributeError):
+            if self.imported() and self.module.cuda.get_allocator_backend() == "pluggable":
+                return "PyTorch has been given an allocator that ignores caps"
         return None
 
     def _usage(self, device: cuda.Device) -> Usage:
@@ -98,6 +128,12 @@ class PyTorch(Framework):
             peak=allocated["peak"],
             limit=int(fraction * device.total) if fraction < 1 else None,
         )
+
+    def stranded(self, device: cuda.Device) -> int:
+        with contextlib.suppress(Exception):  # other allocators keep no such count
+            stats = self.module.cuda.memory_stats_as_nested_dict(device.ordinal)
+            return int(stats["inactive_split_bytes"]["all"]["current"])
+        return 0
 
     def release(self, device: cuda.Device) -> None:
         # Emptying the cache creates a context on the current device, so make that one of ours.
@@ -132,4 +168,4 @@ class PyTorch(Framework):
             return True
         # What a full GPU gives when not even the context or a library's handle fits.
         signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-        return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        return isinstance(error, RuntimeError) and any(sign in message(error) for sign in signs)
