@@ -39,7 +39,10 @@ export class Actions {
     return this.run(holder, 'limit', { limit });
   }
 
-  async freeAll(holder: Holder, kept: NonNullable<Answer['kept']>): Promise<void> {
+  async freeAll(holder: Holder): Promise<void> {
+    // Cells may have run since the list on screen was made, and the question must name all that goes.
+    const { kept } = await this.free(holder);
+    if (!kept?.length) return;
     const confirmed = await this.host.confirm({
       title: `Drop these from ${holder.name}?`,
       items: kept.map(({ label, bytes }) => ({ name: label, facts: formatBytes(bytes) })),

@@ -1,10 +1,13 @@
 import re
 
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import CUDA, write_notebook
 from tests.support import wait_for
+from tests.support.machine import GPUSIM
+from tests.support.server import add_kernelspec
 
 HOSTILE = "<img src=x onerror=alert(1)> $a$ & co.ipynb"
 
@@ -113,6 +116,53 @@ def test_stop_strays_ends_the_strays_alone(machine, start_lab):
     expect(view.root).to_contain_text("The GPU got back 2.3 GiB.")
     gpu = machine.gpus()[0]
     assert gpu["used"] == gpu["pids"][healthy.pid]
+
+
+def test_what_cannot_be_freed_or_will_remain_is_said(machine, start_lab):
+    add_kernelspec(machine, "other", language="R")
+    lab = start_lab(machine)
+    kernel = lab.server.open("stats.ipynb", "other")
+    kernel.run(
+        f"import subprocess\njob = subprocess.Popen({[*GPUSIM, 'hold', '724']}, start_new_session=True)"
+    )
+    lab.visit()
+    lab.show_sidebar()
+    view = lab.sidebar
+
+    expect(view.amount("stats.ipynb")).to_have_text("1.0 GiB")
+    expect(view.button("Free", "stats.ipynb")).to_be_disabled()
+    expect(view.button("Free", "stats.ipynb")).to_have_attribute(
+        "title", re.compile("not a Python")
+    )
+    view.button("Stop", "stats.ipynb").click()
+    expect(lab.dialog).to_contain_text(f"(pid {kernel.value('job.pid')}) will remain")
+    lab.confirm("Stop")
+    expect(view.root).to_contain_text("Detached from stats.ipynb")
+    expect(view.root.get_by_role("button", name="Stop strays")).to_have_count(0)
+    lab.screenshot("detached")
+
+
+@pytest.mark.frameworks
+def test_outputs_go_only_after_a_confirmation_that_names_them_all(gpu, start_lab, python_with):
+    add_kernelspec(gpu, "torch", python_with("torch"), package=False)
+    lab = start_lab(gpu)
+    kernel = lab.server.open("a.ipynb", "torch")
+    tensor = "torch.empty(256 << 20, dtype=torch.uint8, device='cuda')"
+    first = kernel.run(f"import torch\n{tensor}").count
+    lab.visit()
+    lab.show_sidebar()
+    row = lab.sidebar.row("a.ipynb")
+
+    lab.sidebar.button("Free", "a.ipynb").click()
+    expect(row).to_contain_text(f"Kept: Out[{first}] (256 MiB).")
+    second = kernel.run(tensor).count
+    row.get_by_role("button", name="Drop these too").click()
+    expect(lab.dialog).to_contain_text(f"Out[{first}]256 MiBOut[{second}]256 MiB")
+    lab.screenshot("drop-dialog")
+    before = gpu.held(kernel.pid)
+    lab.confirm("Drop")
+    expect(row).to_contain_text("Freed 512 MiB.")
+    assert before - gpu.held(kernel.pid) == 512 << 20
 
 
 def test_status_bar_warning_palette_and_no_polling_unseen(machine, start_lab):

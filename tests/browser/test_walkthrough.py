@@ -104,7 +104,7 @@ def test_see_limit_free_and_stop(gpu, start_lab, python_with, tmp_path):
     assert full - left > 0.4 * usable
     expect(lab.widget.row("train.ipynb")).to_contain_text(f"Freed {shown(full - left)}.")
     view.button("Details", "train.ipynb").click()
-    expect(view.row("train.ipynb")).to_contain_text(re.compile(r"blocks\[\.\.\.\].*In 20 tensors"))
+    expect(view.row("train.ipynb")).to_contain_text(re.compile(r"blocks\[\.\.\.\].*in 20 tensors"))
     lab.screenshot("walk-free")
 
     # A rename is followed, and Stop goes through the kernel manager.

@@ -57,9 +57,8 @@ function Why({ holder, uuid }: { holder: Holder; uuid: string }): JSX.Element {
             <li key={`${part.kind} ${part.label}`}>
               <span class={part.kind === 'variable' ? 'gpumem-code' : ''}>{part.label}</span>
               <span class="gpumem-amount">{formatBytes(part.bytes)}</span>
-              <span class="gpumem-quiet">
-                {part.detail && `${sentence(part.detail)} `}To release: {part.remedy}
-              </span>
+              {part.detail && <span class="gpumem-quiet">{part.detail}</span>}
+              <span class="gpumem-quiet">To release: {part.remedy}</span>
             </li>
           ))}
       </ul>

@@ -147,7 +147,7 @@ function RowOutcome({ holder, answer }: { holder: Holder; answer: Answer }): JSX
       {kept.length > 0 && (
         <>
           <p>Kept: {kept.map(each => `${each.label} (${formatBytes(each.bytes)})`).join(', ')}.</p>
-          <Button onClick={() => actions.freeAll(holder, kept)}>Drop these too…</Button>
+          <Button onClick={() => actions.freeAll(holder)}>Drop these too…</Button>
         </>
       )}
       {answer.needs_restart && holder.actions.includes('restart') && (
