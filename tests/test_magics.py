@@ -129,6 +129,12 @@ def test_a_mistake_gets_one_line_and_changes_nothing(kernel):
     assert "Deleted model." in kernel.run("%gpumem free 'model', model  # twice").text
 
 
+def test_variables_are_expanded_and_comments_are_not(kernel):
+    assert "25%" in kernel.run("size = 0.25\n%gpumem limit $size  # costs $less").text
+    assert "30%" in kernel.run("def cap(size):\n    %gpumem limit {size}\ncap(0.3)").text
+    assert "no variable 'sise'" in kernel.run("%gpumem limit $sise", fails=True).error
+
+
 def test_a_measured_cell_behaves_as_a_cell(kernel):
     cell = kernel.run("%%gpumem\nn = 3\n%time total = sum(n * k for k in range(3))\ntotal")
     assert kernel.value("Out") == {cell.count: 9}

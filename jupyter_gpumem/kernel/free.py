@@ -18,7 +18,17 @@ from .frameworks.base import Framework
 from .meter import Meter
 from .oom import out_of_memory
 from .reports import Kept, Look, Release
-from .search import LIBRARIES, OUTPUT, TRACEBACK, VARIABLE, Findings, Key, Root, search
+from .search import (
+    BUDGET_SECONDS,
+    LIBRARIES,
+    OUTPUT,
+    TRACEBACK,
+    VARIABLE,
+    Findings,
+    Key,
+    Root,
+    search,
+)
 from .sizes import MIB, format_bytes
 
 _MOST_NAMES = 8
@@ -77,12 +87,16 @@ def pinned_by_traceback(shell: Any, frameworks: list[Framework]) -> int:
 
 
 def _search(
-    shell: Any, frameworks: list[Framework], *, always: bool = False, **budget: Any
+    shell: Any,
+    frameworks: list[Framework],
+    *,
+    always: bool = False,
+    seconds: float = BUDGET_SECONDS,
 ) -> Findings:
     """Search the variables only if there is something to compare them with."""
-    if not always and not (hidden := search(shell, frameworks, {}, **budget)).roots:
+    if not always and not (hidden := search(shell, frameworks, {}, seconds=seconds)).roots:
         return hidden
-    return search(shell, frameworks, **budget)
+    return search(shell, frameworks, seconds=seconds)
 
 
 def _mistake(shell: Any, names: Sequence[str]) -> str | None:

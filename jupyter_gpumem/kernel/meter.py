@@ -65,7 +65,12 @@ class Meter:
                 "To return it to the GPU, restart the kernel."
             )
         return Release(
-            message=message, freed=freed, notes=notes, kept=[], needs_restart=bool(pools)
+            message=message,
+            freed=freed,
+            held=after,
+            notes=notes,
+            kept=[],
+            needs_restart=bool(pools),
         )
 
     def _empty_caches(self) -> list[str]:
@@ -76,7 +81,7 @@ class Meter:
             except Exception as error:  # after a device-side assert, every CUDA call fails
                 reason = str(error).partition("\n")[0]
                 notes.append(f"{framework.title} could not empty its cache: {reason}")
-            if (stranded := getattr(framework, "stranded", lambda _: 0)(device)) >= _WORTH_A_WORD:
+            if (stranded := framework.stranded(device)) >= _WORTH_A_WORD:
                 notes.append(
                     f"{format_bytes(stranded)} of {framework.title}'s cache lies between live "
                     f"tensors. {framework.title} can reuse it, but cannot give it back."

@@ -106,6 +106,7 @@ class Release(TypedDict):
 
     message: str
     freed: int | None
+    held: int | None  # afterwards
     notes: list[str]
     kept: list[Kept]
     needs_restart: bool

@@ -7,6 +7,7 @@ Roots take turns, so that one huge list cannot use up the time that the others n
 from __future__ import annotations
 
 import collections
+import contextlib
 import gc
 import itertools
 import logging
@@ -77,9 +78,11 @@ def _claim(root: Root) -> tuple[int, int, int]:
 
 
 class _Search:
-    def __init__(self, shell: Any, frameworks: list[Framework], seconds: float) -> None:
+    def __init__(
+        self, shell: Any, array_types: dict[Framework, tuple[type, ...]], seconds: float
+    ) -> None:
         self._deadline = time.monotonic() + seconds
-        self._array_types = [(each, each.array_types()) for each in frameworks]
+        self._array_types = array_types
         # By the class's id, since hashing a class can run its metaclass's code.
         self._kinds: dict[int, object] = {id(list): _SEQUENCE, id(tuple): _SEQUENCE}
         self._storage: dict[int, dict[str, Any]] = {}
@@ -173,7 +176,7 @@ class _Search:
         kind = self._kinds.get(id(cls))
         if kind is None:
             kind = _LEAF if inert.is_subclass(cls, self._leaves) else _OTHER
-            for framework, array_types in self._array_types:
+            for framework, array_types in self._array_types.items():
                 if inert.is_subclass(cls, array_types):
                     kind = framework
             self._kinds[id(cls)] = kind
@@ -260,13 +263,17 @@ def search(
 
     The result refers to the user's objects: do not keep it.
     """
-    started = [each for each in frameworks if each.started()]
-    if not started:
+    array_types = {}
+    for framework in frameworks:
+        with contextlib.suppress(Exception):  # a release that has moved them: shown as unreachable
+            if framework.started():
+                array_types[framework] = framework.array_types()
+    if not array_types:
         return Findings([], [])
     collecting = gc.isenabled()
     gc.disable()  # a collection would spend the budget, and run the user's finalizers
     try:
-        return _Search(shell, started, seconds).run(
+        return _Search(shell, array_types, seconds).run(
             _hidden_roots(shell) if hidden else [],
             history.variables(shell) if variables is None else variables,
         )

@@ -71,14 +71,15 @@ def _found(findings: Findings, ordinal: int, frameworks: list[Framework]) -> lis
         sharers = list(dict.fromkeys(other for key in keys for other in holders[key]))
         viewed = sum(other.blocks[key].viewed for key in keys for other in holders[key])
         details = [f"in {len(blocks):,} tensors"] if len(blocks) > 1 else []
-        remedy = _remedy(sharers, frameworks)
+        command, comments = _remedy(sharers, frameworks)
         if root.pool:
-            remedy += f" returns it to {root.pool}'s pool"
+            comments.append(f"returns it only to {root.pool}'s pool")
         if size - viewed > MIB and viewed < size / 2:
             details.append(f"a view of {format_bytes(viewed)} that keeps all of its storage")
-            remedy += ", or keep a copy (clone) in place of the view"
+            comments.append("or keep a copy (clone) in place of the view")
         if root.has_graph and root.kind == VARIABLE:
             details.append("keeps an autograd graph alive; store .detach() or .item() instead")
+        remedy = f"{command}  # {'; '.join(comments)}" if comments else command
         return _part(root.kind, root.label, size, "; ".join(details), remedy)
 
     parts = []
@@ -94,8 +95,8 @@ def _found(findings: Findings, ordinal: int, frameworks: list[Framework]) -> lis
     return parts
 
 
-def _remedy(holders: list[Root], frameworks: list[Framework]) -> str:
-    """The command that lets go of memory in every place that holds it."""
+def _remedy(holders: list[Root], frameworks: list[Framework]) -> tuple[str, list[str]]:
+    """The command that lets go of memory in every place that holds it, and comments on it."""
     names = list(dict.fromkeys(root.name for root in holders if root.name))
     named = {id(root.value) for root in holders if root.kind == VARIABLE}
     # An output that is the variable itself goes with the name, and an OOM traceback always goes.
@@ -106,9 +107,8 @@ def _remedy(holders: list[Root], frameworks: list[Framework]) -> str:
         for root in holders
     )
     words = ["%gpumem free", *(["--all"] if needs_all else []), *names[:_MOST_ROWS]]
-    if len(names) > _MOST_ROWS:
-        words.append(f"and the {len(names) - _MOST_ROWS:,} other variables that share it")
-    return " ".join(words)
+    more = len(names) - _MOST_ROWS
+    return " ".join(words), [f"{more:,} more variables share it"] if more > 0 else []
 
 
 def _balance(
@@ -119,9 +119,9 @@ def _balance(
     allocated = combined(list(usages.values()))["allocated"]
     parts = _within(found, allocated)
     unreachable = (allocated or 0) - sum(part["bytes"] for part in parts)
-    if unreachable >= MIB:  # less is the allocator's rounding
-        detail = "reference cycles, and what modules and libraries keep, such as workspaces"
-        remedy = "%gpumem free for cycles; only a restart for the rest"
+    if unreachable >= MIB:
+        detail = "reference cycles, what libraries keep, and rounding, which goes with its tensors"
+        remedy = "%gpumem free  # for cycles; what a library keeps may take a restart"
         label = "live, but not reachable by name"
         parts.append(_part("unreachable", label, unreachable, detail, remedy))
     hidden_pools = []
@@ -144,7 +144,7 @@ def _cache(framework: Framework, device: cuda.Device, cached: int) -> list[Part]
     if framework.keeps_pool:
         detail = f"free for {title} to reuse, but for nobody else"
         return [_part("cache", f"{title}'s pool", cached, detail, _RESTART)]
-    stranded = min(cached, getattr(framework, "stranded", lambda _: 0)(device))
+    stranded = min(cached, framework.stranded(device))
     return [
         _part("cache", f"{title}'s cache", cached - stranded, "", "%gpumem free"),
         _part(

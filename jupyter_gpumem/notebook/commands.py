@@ -23,10 +23,6 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}; %gpumem? shows the usage")
 
 
-def without_comment(line: str) -> str:
-    return line.partition("#")[0].strip()
-
-
 def _value(rest: str) -> str | None:
     """The one argument of a setting, with the quotes or equals sign that people put around it."""
     if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
@@ -112,7 +108,7 @@ def _unknown(line: str, word: str) -> str:
 
 
 def run(line: str) -> None:
-    line = without_comment(line)
+    line = line.strip()
     word = re.split(r"[\s=]", line)[0]
     if line and word not in _COMMANDS:
         raise UsageError(_unknown(line, word))

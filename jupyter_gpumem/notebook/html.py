@@ -34,9 +34,11 @@ def _row(row: Row) -> str:
     name = f"<b>{_text(row.name)}</b>" if row.current else _text(row.name)
     details = "<br>".join(_text(line) for line in (row.details, *row.remarks) if line)
     return (
-        f'<tr style="background:none"><td style="{_CELL};padding-left:12px">{name}</td>'
+        '<tr style="background:none">'
+        f'<td style="{_CELL};padding-left:12px;min-width:14em">{name}</td>'
         f'<td style="{_CELL};text-align:right;white-space:nowrap">{_text(row.amount)}</td>'
-        f'<td style="{_CELL}">{_bar(row.share)}</td><td style="{_CELL};{_QUIET}">{details}</td></tr>'
+        f'<td style="{_CELL}">{_bar(row.share)}</td>'
+        f'<td style="{_CELL};{_QUIET}">{details}</td></tr>'
     )
 
 

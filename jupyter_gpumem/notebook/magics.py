@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
-from IPython.core.magic import Magics, line_cell_magic, magics_class
+from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 from traitlets import Bool
 
@@ -22,6 +22,7 @@ class GpumemMagics(Magics):
     hints = Bool(True, help="Explain an out-of-memory error under its traceback.").tag(config=True)
     _known_error = 0  # the id of the last error shown, which must not be kept alive
 
+    @no_var_expand
     @line_cell_magic
     def gpumem(self, line: str, cell: str | None = None) -> object:
         """See, explain, limit and free GPU memory.
@@ -42,11 +43,12 @@ class GpumemMagics(Magics):
         __tracebackhide__ = True
         from . import api, commands
 
+        line = line.partition("#")[0].strip()  # first, or a $ in the comment stops the expansion
         if cell is None:
-            commands.run(line)
+            commands.run(self.shell.var_expand(line, depth=2))
             return None
-        if commands.without_comment(line):
-            raise UsageError(f"%%gpumem takes no arguments; did you mean %gpumem {line.strip()}?")
+        if line:
+            raise UsageError(f"%%gpumem takes no arguments; did you mean %gpumem {line}?")
         measurement = api.measure()
         try:
             with measurement:

@@ -25,15 +25,15 @@ class DeviceMeasurement:
         figures = []
         if self.change is not None:
             peak = ("" if self.exact else "at least ") + format_bytes(self.peak)
-            figures.append(f"{_signed(self.change)} in use, peak {peak}")
+            figures.append(f"change {_signed(self.change)}, peak {peak}")
         if self.driver_change is not None:
-            figures.append(f"{_signed(self.driver_change)} by the driver")
+            figures.append(f"change by the driver {_signed(self.driver_change)}")
         name = "GPU" if self.index is None else f"GPU {self.index}"
         return f"{name}: {'; '.join(figures) or 'unknown'}"
 
 
 def _signed(size: int) -> str:
-    return ("+" if size > 0 else "") + format_bytes(size)
+    return ("+" if size >= 0 else "") + format_bytes(size)
 
 
 class Measurement:

@@ -117,6 +117,7 @@ def explanation(report: reports.Explanation) -> Explanation:
 class Release:
     message: str
     freed: int | None
+    held: int | None  # afterwards
     notes: list[str]
     kept: dict[str, int]  # the bytes of each traceback and output that only `all` drops
     needs_restart: bool  # to get a framework's pool back
@@ -124,7 +125,10 @@ class Release:
     def __repr__(self) -> str:
         title = "Kept, as each may be the only copy of a result. `%gpumem free --all` drops them:"
         rows = [text.Row(label, format_bytes(size), "") for label, size in self.kept.items()]
-        return text.table([self.message, *self.notes], [text.Section(title, "", rows)] * bool(rows))
+        lines = [self.message, *self.notes]
+        if self.held and not (self.freed or rows or self.needs_restart):
+            lines.append("`%gpumem why` says what holds it.")
+        return text.table(lines, [text.Section(title, "", rows)] if rows else [])
 
 
 def release(report: reports.Release) -> Release:

@@ -39,6 +39,7 @@ def test_cache_and_cycles_come_back_and_nothing_is_no_success(notebook):
         text = notebook.run("%gpumem free").text
     assert text.startswith("Nothing came back")
     assert "Freed" not in text
+    assert "%gpumem why" in text
 
 
 WRAPPED = """
@@ -187,7 +188,7 @@ def test_a_pool_is_never_said_to_come_back(gpu, start_kernel, python_with, frame
     notebook.run("big, other = take(0.5), {'a': take(0.25)}\nsame = big")
     parts = notebook.why()
     assert parts["big"]["bytes"] == notebook.unit // 2
-    assert parts["big"]["remedy"] == f"%gpumem free big same returns it to {title}'s pool"
+    assert parts["big"]["remedy"] == f"%gpumem free big same  # returns it only to {title}'s pool"
     assert parts["other[...]"]["bytes"] == notebook.unit // 4
     pool = next(part for label, part in parts.items() if f"{title}'s pool" in label)
     assert pool["remedy"] == "only a restart"

@@ -29,8 +29,9 @@ def test_the_hint_names_this_kernels_own_cause(gpu, start_kernel, python_with):
     assert hint(notebook, "try: train()\nexcept Exception as e: raise OSError from e") == pins
     notebook.run("%gpumem free")
     (gpu.folder / "script.py").write_text("train()")
-    assert hint(notebook, "%run -i script.py") == pins
-    notebook.run("%gpumem free")
+    assert hint(notebook, "%run -i script.py", fails=False) == pins
+    with notebook.giving_back(15):
+        notebook.run("%gpumem free")
 
     assert "more than the whole GPU" in hint(notebook, "take(10_000)")
     text = hint(notebook, "held = take(12)\ntake(8)")
@@ -69,6 +70,16 @@ def test_the_hint_names_the_notebook_that_holds_the_gpu(gpu, start_server, pytho
     amount = re.escape(format_bytes(other.held()))
     expected = rf"analysis\.ipynb, idle for \d+ \w+, holds {amount}: free or stop it .*"
     assert re.fullmatch(expected, hint(mine, "take(8)"))
+
+
+def test_the_hint_names_a_job_or_what_cannot_be_seen(machine, start_kernel, python_with):
+    job = machine.hold(6000)
+    notebook = Notebook.start(machine, start_kernel, python_with)
+    assert hint(notebook, "take(20)").endswith(f"holds 6.2 GiB: `%gpumem kill {job.pid}`")
+    machine.set(hide_processes=1)
+    assert "held by processes that cannot be seen from here" in hint(notebook, "take(20)")
+    machine.set(init_error=9, lost=0)
+    assert hint(notebook, "take(20)") == "see what holds the memory: `%gpumem why`"
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])

@@ -20,10 +20,10 @@ def test_change_and_peak(gpu, start_kernel, python_with):
     assert measured("kept = take(1); take(4)") == (1, 5, True)
     assert notebook.value("m.devices[0].driver_change") == notebook.held()
 
-    assert f"+{one} in use, peak {six};" in notebook.run("%%gpumem\nmore = take(1); take(4);").text
+    assert f"change +{one}, peak {six};" in notebook.run("%%gpumem\nmore = take(1); take(4);").text
     assert measured("del more") == (-1, 2, False)
     text = notebook.run("%%gpumem\nmore = take(1)").text
-    assert f"+{one} in use, peak at least {two};" in text
+    assert f"change +{one}, peak at least {two};" in text
     assert notebook.value("torch.cuda.max_memory_allocated()") == 6 * notebook.unit
 
     # A peak below the maximum, held until the sampler has seen it.

@@ -81,6 +81,7 @@ def test_free_on_a_busy_kernel_happens_when_the_cell_ends(panel):
 def test_a_confirmation_does_not_cover_what_the_running_cell_leaves(panel):
     notebook = panel.notebook
     notebook.run("take(1)")
+    panel.press("free")  # what printing it has cached
     notebook.begin("def fit():\n    model = take(2)\n    pause()\n    1 / 0\nfit()")
     assert panel.press("free", all=True)["status"] == "queued"
     notebook.finish()

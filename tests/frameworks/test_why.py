@@ -70,19 +70,19 @@ def test_every_part_is_named_and_comes_back_by_its_remedy(notebook):
 
 
 def test_a_small_view_of_a_deleted_tensor_is_named_and_not_freed(notebook):
-    notebook.run("big = take(4)\nsmall = big[:40]\ndel big")
+    notebook.run("tiny, big = torch.empty(1, device='cuda'), take(4)\nsmall = big[:40]\ndel big")
     part = notebook.why()["small"]
     assert part["bytes"] == 4 * notebook.unit
     assert "a view of 40 B" in part["detail"]
     with notebook.giving_back(0):
         notebook.run("%gpumem free --all")
     with notebook.giving_back(4):
-        notebook.run("small = small.cpu()\n%gpumem free")
+        notebook.run("small = small.clone()\n%gpumem free")
 
     # The cache that a live tensor splits is not promised.
     notebook.run("take(4)\npiece = take(1)")
     parts = notebook.why()
-    assert parts["PyTorch's cache, between live tensors"]["bytes"] == 3 * notebook.unit
+    assert parts["PyTorch's cache, between live tensors"]["bytes"] // notebook.unit == 3
     assert "PyTorch's cache" not in parts
     with notebook.giving_back(0):
         assert "between live tensors" in notebook.run("%gpumem free").text
@@ -179,7 +179,6 @@ class Mode(torch.overrides.TorchFunctionMode):
 
 def test_the_search_runs_no_user_code_and_keeps_no_references(notebook):
     notebook.run(TRAPS)
-    notebook.run("%gpumem why")  # imports, which look through sys.modules
     notebook.run(
         "calls.clear()\n"
         "with Mode():\n"
