@@ -1,0 +1,66 @@
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jupyter_gpumem.kernel.sizes import Limit, format_bytes, parse_limit
+from tests.support import GIB, MIB
+
+
+@pytest.mark.parametrize(
+    ("values", "limit"),
+    [
+        (["0.7", ".7", "0,7", "70%", "70 %", " 0.7 ", "7e-1", 0.7, Fraction(7, 10)], Limit(0.7)),
+        (["1", "1.0", "100%", 1], Limit(1.0)),
+        (["8GB", "8 gb", "8G", "8GiB", "8Gi", "8192M"], Limit(size=8 * GIB)),
+        (["512MiB", "0.5g", "0,500GB"], Limit(size=512 * MIB)),
+        (["1.5g", "1,5 GB"], Limit(size=1536 * MIB)),
+        (["off", "OFF"], None),
+    ],
+)
+def test_a_limit_is_read_as_people_write_it(values, limit):
+    assert [parse_limit(value) for value in values] == [limit] * len(values)
+
+
+@pytest.mark.parametrize(
+    ("value", "advice"),
+    [
+        ("70", "did you mean 70% or 70GB?"),
+        (4096, "did you mean 4096MiB?"),
+        (8 * GIB, "did you mean 8GiB?"),
+        ("0", "use off"),
+        ("-1", "use off"),
+        ("0GB", "use off"),
+        ("150%", "use 100%"),
+        ("nan", "give a fraction"),
+        (float("inf"), "give a fraction"),
+        ("1e999GB", "give a fraction"),
+        ("", "give a fraction"),
+        (True, "give a fraction"),
+        ([0.7], "give a fraction"),
+        ("8 gigs", "unknown unit"),
+        ("1,024MiB", "did you mean 1024MiB or 1.024MiB?"),
+        ("8kb", "smallest block"),
+    ],
+)
+def test_a_mistake_gets_advice(value, advice):
+    with pytest.raises(ValueError, match=r"^[^\n]+$") as error:
+        parse_limit(value)
+    assert advice in str(error.value)
+
+
+@given(st.text("0123456789.,e-+% gGmib", max_size=8) | st.text() | st.floats() | st.integers())
+def test_anything_is_either_refused_or_a_cap_within_the_gpu(value):
+    try:
+        limit = parse_limit(value) or Limit()
+    except ValueError:
+        return
+    assert 0 < limit.bytes_of(8 * GIB) <= 8 * GIB
+    assert 0 < limit.fraction_of(8 * GIB) <= 1
+
+
+def test_sizes_are_written_in_binary_units():
+    counts = [None, 0, 2048, MIB - 1, 300 * MIB, GIB - 1, -1536 * MIB]
+    expected = ["unknown", "0 B", "2 KiB", "1 MiB", "300 MiB", "1.0 GiB", "-1.5 GiB"]
+    assert [format_bytes(count) for count in counts] == expected
