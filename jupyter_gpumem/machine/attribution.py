@@ -67,13 +67,14 @@ def attribute(
             _add_own_figures(held, report, reading.devices)
         for gpu in group.suspected_gpus:
             held.setdefault(gpu.uuid, DeviceUse(None, "unattributed"))
-        on_gpu = bool(report and report.devices) or not census.holders.isdisjoint(outline.pids)
-        if not (held or on_gpu or _always_shown(outline, kernel, viewer)):
-            continue
         if held:
             total = _sum([use.bytes for use in held.values()])
+        elif (report and report.devices) or not census.holders.isdisjoint(outline.pids):
+            total = None
+        elif _always_shown(outline, kernel, viewer):
+            total = 0 if reading.devices and listing.trusted else None
         else:
-            total = 0 if reading.devices and listing.trusted and not on_gpu else None
+            continue
         holder = outline._replace(bytes=total, devices=held)
         if kernel or report:
             holder = _with_kernel(holder, kernel, report, now)

@@ -50,10 +50,10 @@ def read_listing(
     *,
     stale: bool,
 ) -> Listing:
-    processes, devices = table.processes, reading.devices
+    processes, threads, devices = table.processes, table.threads, reading.devices
 
     def local(pids: Iterable[int]) -> frozenset[int]:
-        return frozenset(table.threads.get(pid, pid) for pid in pids)
+        return frozenset((threads.get(pid, pid) for pid in pids) if threads else pids)
 
     listed = local(reading.pids())
     graphics_only = local(pid for device in devices for pid in device.graphics_only)

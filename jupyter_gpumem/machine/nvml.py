@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ import psutil
 from . import system
 from .readings import DeviceReading, DriverReading, Problem
 
-_UNINITIALIZED, _NOT_SUPPORTED, _INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND = 1, 3, 7, 13
+_UNINITIALIZED, _NOT_SUPPORTED, _INSUFFICIENT_SIZE = 1, 3, 7
+_NO_SIZE = (2**64 - 1, 0)  # some containers get 0
 _ENUMERATE_SECONDS = 30
 _LARGEST_PID = 2**31 - 1  # above it, kill() would see a negative number: a group, or everyone
 
@@ -47,11 +48,22 @@ def _text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+def _optional(call: Any, *arguments: object) -> Any:
     try:
         return call(*arguments)
     except Exception:  # the binding raises more than NVMLError
         return None
+
+
+class _ProcessInfo(ctypes.Structure):
+    """nvmlProcessInfo_v2_t, which the third version of the lists has too."""
+
+    _fields_ = (
+        ("pid", ctypes.c_uint),
+        ("size", ctypes.c_ulonglong),
+        ("gpu_instance", ctypes.c_uint),
+        ("compute_instance", ctypes.c_uint),
+    )
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,8 @@ class Driver:
         self._version: str | None = None
         self._cuda_version: int | None = None
         self._node_folder = "/dev"
+        self._lists: dict[str, Any] = {}  # the library's functions, by name
+        self._buffer = (_ProcessInfo * 64)()
 
     def read(self) -> DriverReading:
         try:
@@ -181,18 +195,26 @@ class Driver:
         return ram.total, None, ram.available, True
 
     def _processes(self, call: str, handle: Any) -> tuple[dict[int, int | None], bool]:
-        """Sizes by pid, and whether they are all. Early 535 drivers write nonsense for pids."""
-        # The list can outgrow the binding's buffer, and an old driver has only the second version.
-        for name in (call, call, f"{call}_v2"):
-            try:
-                entries = getattr(self._nvml, name)(handle)
-            except Exception as error:
-                if _code(error) in (_INSUFFICIENT_SIZE, _FUNCTION_NOT_FOUND, None):
-                    continue
+        """Sizes by pid, and whether they are all. Early 535 drivers write nonsense for pids.
+
+        The binding's own functions ask twice, each time under the driver's lock, fail if the
+        list has grown in between, and lack the fallback to the version that old drivers have.
+        """
+        if call not in self._lists:
+            find = getattr(self._nvml, "_nvmlGetFunctionPointer", None)
+            self._lists[call] = _optional(find, f"{call}_v3") or _optional(find, f"{call}_v2")
+        for _ in range(3 if self._lists[call] else 0):
+            # Those drivers also write longer entries, so half of the buffer is slack.
+            count = ctypes.c_uint(len(self._buffer) // 2)
+            error = self._lists[call](handle, ctypes.byref(count), self._buffer)
+            if error == _INSUFFICIENT_SIZE:
+                self._buffer = (_ProcessInfo * max(4 * count.value, 2 * len(self._buffer)))()
+                continue
+            if error:
                 break
+            entries = self._buffer[: count.value]
             sound = [entry for entry in entries if 0 < entry.pid <= _LARGEST_PID]
-            # Some containers get 0 for an unknown size.
-            sizes = {entry.pid: entry.usedGpuMemory or None for entry in sound}
+            sizes = {each.pid: None if each.size in _NO_SIZE else each.size for each in sound}
             return sizes, len(sound) == len(entries)
         return {}, False
 

@@ -1,9 +1,10 @@
 """Keeping the table of processes that bear on GPU memory, at little cost.
 
-A scan reads one short file for every process, and the details only of those that matter.
+A full scan reads one short file for every process, and the details only of those that matter.
 It happens when the driver's pids, the unattributed memory or the kernels change, and otherwise
-every few seconds; between scans the last table stands. Whatever signals asks for a thorough
-scan, which takes nothing about the processes in the table from an earlier one.
+once a minute. A routine look, every few seconds, reads only the table's processes and new ones.
+In between, the last table stands. Whatever signals asks for a thorough scan, which takes nothing
+about the processes in the table from an earlier one.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import psutil
 from . import system
 from .readings import NOTABLE_BYTES, DriverReading, Process, ProcessTable, includes_cuda
 
-_ROUTINE_SECONDS = 10.0
+ROUTINE_SECONDS, SCAN_SECONDS = 10.0, 60.0
 # On a crowded machine, scans are spaced by this much per process: about 0.5% of a core.
 _CROWD, _SECONDS_PER_PROCESS = 500, 0.003
 _WORKING_LOAD, SHORTEST_INTERVAL = 0.05, 0.25
@@ -61,7 +62,8 @@ class Scanner:
         self._owners: dict[int, Hashable] = {}
         self._table = ProcessTable({})
         self._asked: object = None
-        self._scanned = self._second_look = -float("inf")
+        self._scanned = self._next_look = -float("inf")
+        self._scan_is_owed = False
 
     def read(
         self, reading: DriverReading, kernels: frozenset[int], *, thorough: bool = False
@@ -76,13 +78,15 @@ class Scanner:
         count, age = len(self._entries), now - self._scanned
         pause = count * _SECONDS_PER_PROCESS if count > _CROWD else 0.0
         changed = asked != self._asked
-        scan = thorough or age >= max(pause, 0.0 if changed else _ROUTINE_SECONDS)
-        if scan:
+        self._scan_is_owed |= changed
+        if thorough or age >= max(pause, 0.0 if self._scan_is_owed else SCAN_SECONDS):
             self._refresh(psutil.pids(), now, everything=True)
-            self._scanned, self.scans = now, self.scans + 1
-        elif changed or now >= self._second_look:
-            known = self._table.processes.keys() | (self._entries.keys() & (listed | kernels))
-            self._refresh(known, now, everything=False)
+            self._scanned, self._scan_is_owed, self.scans = now, False, self.scans + 1
+        elif changed or now >= self._next_look:
+            pids = set(psutil.pids())
+            self._entries = {pid: entry for pid, entry in self._entries.items() if pid in pids}
+            unrelated = self._entries.keys() - self._table.processes.keys() - listed - kernels
+            self._refresh(pids - unrelated, now, everything=False)
         else:
             return self._table
         for pid in self._table.processes.keys() & self._entries.keys() if thorough else ():
@@ -93,8 +97,8 @@ class Scanner:
         self._table = self._build(listed, kernels, reading.node_folder, search=any(unexplained))
         self._asked = asked
         # It takes two looks to tell whether a process is working.
-        new = any(each.working is None for each in self._table.processes.values())
-        self._second_look = now + SHORTEST_INTERVAL if new and (scan or changed) else float("inf")
+        new = any(each.working is None and each.start for each in self._table.processes.values())
+        self._next_look = now + (SHORTEST_INTERVAL if new else ROUTINE_SECONDS)
         return self._table
 
     def _refresh(self, pids: Iterable[int], now: float, *, everything: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 # Less than this, listed under nobody, is bookkeeping and not a job's memory.
 NOTABLE_BYTES = 256 << 20
@@ -52,8 +53,7 @@ class DriverReading:
         return frozenset().union(*(device.processes for device in self.devices))
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(NamedTuple):
     pid: int
     start: int = 0  # with the pid, its identity; comparable only with another process's
     ppid: int = 0

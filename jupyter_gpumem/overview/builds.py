@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Collection
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,7 +84,11 @@ def build_of(package: str, distributions: Collection[str]) -> Build | None:
     elif package == "tensorflow":
         file = "python/platform/build_info.py"
         gpu = setting(file, r"'is_cuda_build'[,:] (True)")
-        return Build(bool(gpu), setting(file, r"'cuda_version'[,:] '(\d+\.[\d.]+)'"))
+        cuda = setting(file, r"'cuda_version'[,:] '(\d+\.[\d.]+)'")
+        if cuda is None and package in distributions:  # recent wheels say it only in their extra
+            needs = re.search(r"nvidia-[\w-]+-cu(\d\d)", " ".join(metadata.requires(package) or ()))
+            cuda = needs[1] if needs else None
+        return Build(bool(gpu), cuda)
     else:
         named = (re.match(rf"{package}-cuda(\d\d)", name) for name in distributions)
         cuda = min((match[1] for match in named if match), default=None)

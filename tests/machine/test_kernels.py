@@ -63,9 +63,11 @@ def test_a_detached_child_is_its_kernels_and_then_stands_alone(host, machine, st
     kernel = server.open("train.ipynb")
     child = start_child(kernel, host, "child.py", detached=True)
     daemon = start_child(kernel, host, "daemon.py", "daemonise(); hold(256); tell(); rest()")
+    kernel.run("import pexpect; shell_command = pexpect.spawn('sleep 600')")  # as `!` runs one
     for snapshot in (server.snapshot(), host.snapshot()):
         holder = holder_of(snapshot, kernel.pid)
         assert (holder["name"], holder["bytes"]) == ("train.ipynb", 2 * (256 * MIB + CONTEXT))
+        assert kernel.value("shell_command.pid") in holder["pids"]
         assert holder["detached_pids"] == sorted([child, daemon])
 
     holder = server.holder("train.ipynb")
@@ -155,10 +157,11 @@ def test_only_a_launcher_that_is_gone_or_younger_is_evidence(host, machine, dead
     kernel("", 2)
     kernel(dead_pid, 3)
     # The launcher's number is given to a later process, as it were, and the kernel starts anew.
+    command = ["python", host.script("hold(64); tell(); rest()", KERNEL["name"]), "kernel-4.json"]
     reused = (
         "import subprocess; time.sleep(0.05); later = subprocess.Popen(['sleep', '600']).pid\n"
         "os.environ.update(JPY_PARENT_PID=str(later), JPY_SESSION_NAME='4.ipynb')\n"
-        f"os.execvp('python', ['python', {host.script('hold(64); tell(); rest()', KERNEL['name'])!r}, '-f', 'kernel-4.json'])"
+        f"os.execvp('python', {command})"
     )
     host.job(reused, "start.py")
     assert sorted(each["name"] for each in host.strays()) == ["3.ipynb", "4.ipynb"]

@@ -171,6 +171,15 @@ def test_a_job_is_counted_once_whatever_the_lists(make_machine, driver):
     ]
 
 
+def test_a_long_list_of_processes_is_read_whole(make_machine):
+    host = Place(make_machine(mib=81920))
+    pids = host.job("tell([fork(lambda: hold(512)) for _ in range(70)]); rest()")
+    holders = host.snapshot()["holders"]
+    assert sorted((*each["pids"], each["bytes"]) for each in holders) == [
+        (pid, HELD) for pid in sorted(pids)
+    ]
+
+
 def test_under_a_hung_driver_data_is_stale_and_nothing_piles_up(make_machine):
     host = Place(make_machine(trace=1))
     pid, poll = host.holder(), host.watch()
