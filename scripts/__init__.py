@@ -1,0 +1,1 @@
+"""Set-up for the build, the demo and the tests."""
