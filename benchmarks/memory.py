@@ -5,6 +5,9 @@ notebooks are open. After each 2,500 polls the oldest is shut down, and a new on
 GPU memory. The server's resident memory after the first fifth, by when its allocator has settled,
 is compared with that at the end. Flat is less than 2 MiB more, or 26 bytes a poll, and no more
 open files.
+
+The kernels are driven directly and not over the server's websocket, for each of which Jupyter
+Server 2.21 keeps about 80 KiB, with or without this extension.
 """
 
 import contextlib
@@ -12,7 +15,7 @@ import contextlib
 import psutil
 
 from benchmarks.common import POLL, Connection, row, serve
-from tests.server.helpers import allocation, browser_connection
+from tests.server.helpers import allocation
 from tests.support import MIB
 from tests.support.machine import Machine
 
@@ -32,8 +35,8 @@ def main() -> None:
             if len(sessions) == OPEN_NOTEBOOKS:
                 server.api("DELETE", f"api/sessions/{sessions.pop(0)['id']}")
             sessions.append(server.start_session(f"{turn}.ipynb"))
-            with browser_connection(server, sessions[-1]["kernel"]["id"]) as run:
-                run(allocation(100))
+            with contextlib.closing(server.connect(sessions[-1]["kernel"]["id"])) as kernel:
+                kernel.run(allocation(100))
             for count in range(PER_KERNEL):
                 connection.get(POLL if count % PER_FRESH else f"{POLL}&fresh=1")
             figures.append((process.memory_info().rss, process.num_fds()))

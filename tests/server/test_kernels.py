@@ -202,5 +202,8 @@ def test_kernels_that_are_pending_or_fail_to_start(machine, start_server):
     server.start_session("absent.ipynb", "absent")
     holder = server.holder("absent.ipynb")
     assert (holder["pids"], holder["note"]) == ([], None)
+    add_kernelspec(machine, "dying", argv=["sleep", "0.2"])
+    server.start_session("dying.ipynb", "dying")
+    assert "free" not in server.holder("dying.ipynb")["actions"]
     server.start_session("a.ipynb")
     wait_for(lambda: "free" in server.holder("a.ipynb")["actions"])
