@@ -45,12 +45,16 @@ def test_the_reported_state_is_what_then_happens(gpu, notebook, name, moment):
 def test_the_last_call_wins_and_a_size_is_a_cap_too(gpu, notebook, name):
     needs_a_device(gpu, name)
     book = notebook(name)
+    book.command("growth off")
     book.command("limit 1%")
     book.load()
     book.command("limit off")
     book.command(f"limit {int(FRACTION * book.total) >> 20}MiB")
     book.start()
-    book.assert_capped(FRACTION)
+    if name in ("tensorflow", "jax"):
+        book.assert_pool(FRACTION)
+    else:
+        book.assert_capped(FRACTION)
 
 
 @pytest.mark.parametrize("name", ["tensorflow", "jax"])

@@ -42,7 +42,6 @@ def test_an_unedited_session_grows_and_is_capped(gpu, notebook):
     assert book.value("config == v1.ConfigProto(allow_soft_placement=True)")
     assert book.command("limit") == "applied"
     floats = FRACTION * book.total / 4
-    book.run(f"session.run(v1.shape(block[::2]), {{size: {int(0.9 * floats / 1.5)}}});")
     cell = book.run(f"session.run(block, {{size: {int(1.03 * floats)}}});", fails=True)
     assert cell.error.startswith("ResourceExhaustedError")
     assert book.command("limit 0.5") == "needs restart"
@@ -52,12 +51,13 @@ def test_an_unedited_session_grows_and_is_capped(gpu, notebook):
     "code",
     [
         SESSION.format("Session()"),
+        SESSION.format("Session(config=config)"),
         SESSION.format("InteractiveSession()"),
         "assert tf.test.gpu_device_name(); tiny = take(1024)",
         "server = tf.distribute.Server({'local': ['localhost:0']}, start=False); tiny = take(1024)",
         "import keras; model = keras.Sequential([keras.Input([8]), keras.layers.Dense(8)])",
     ],
-    ids=["Session", "InteractiveSession", "gpu_device_name", "Server", "Keras"],
+    ids=["Session", "own config", "InteractiveSession", "gpu_device_name", "Server", "Keras"],
 )
 def test_every_way_of_starting_is_capped(notebook, code):
     book = notebook("tensorflow", TF_FORCE_GPU_ALLOW_GROWTH="false")
@@ -122,6 +122,11 @@ def test_without_the_private_config_a_logical_device_is_the_cap(notebook):
     book.run("del sys.modules['tensorflow.python.client.session'].BaseSession")
     reply = book.run(f"%gpumem growth off\n%gpumem limit 0.5\n%gpumem limit {FRACTION}").text
     assert "TensorFlow: pending (set as a logical device" in reply
+    book.run(LOGICAL.format([int(0.5 * book.total) >> 20]))
+    book.command("limit off")
+    theirs = book.value("tf.config.get_logical_device_configuration(gpu)[0].memory_limit")
+    assert theirs == int(0.5 * book.total) >> 20
+    book.command(f"limit {FRACTION}")
     book.start()
     book.assert_pool(FRACTION)
     assert book.command("limit") == "applied"

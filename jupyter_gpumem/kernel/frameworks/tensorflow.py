@@ -37,6 +37,7 @@ class TensorFlow(FixedAtStart):
     def __init__(self) -> None:
         super().__init__()
         self._public_route = False
+        self._logical: dict[int, tuple[Any, Any]] = {}  # its logical devices: ours, and the user's
         self._made_devices = False  # in a way of which TensorFlow keeps no record
         self._caps: dict[int, int] = {}  # by ordinal, as of the last config before the start
 
@@ -126,14 +127,31 @@ class TensorFlow(FixedAtStart):
 
     def _give(self) -> None:
         limit = self.given.limit
-        if not self._public_route or not (limit or self._caps):
+        if not self._public_route or not (limit or self._logical):
             return
         config = self.module.config
         for gpu, device in zip(config.list_physical_devices("GPU"), cuda.devices()):
-            cap = limit.bytes_of(device.total) if limit else device.total
-            logical = config.LogicalDeviceConfiguration(memory_limit=cap // MIB)
-            config.set_logical_device_configuration(gpu, [logical])
-            self._caps[device.ordinal] = cap
+            current = config.get_logical_device_configuration(gpu)
+            ours, theirs = self._logical.get(device.ordinal, (None, None))
+            theirs = theirs if current == ours else current
+            cap = (limit or Limit()).bytes_of(device.total) / MIB
+            parts = theirs or [config.LogicalDeviceConfiguration(memory_limit=cap)]
+            sizes = _shrunk([part.memory_limit for part in parts], cap)
+            ours = [part._replace(memory_limit=size) for part, size in zip(parts, sizes)]
+            config.set_logical_device_configuration(gpu, ours)
+            self._logical[device.ordinal] = ours, theirs
+            self._caps[device.ordinal] = int(sum(sizes) * MIB)
+
+    def _catch_up(self) -> None:
+        if not self._public_route or not self.given.limit:
+            return
+        if not self._started():
+            self._give()
+            return
+        config = self.module.config
+        for gpu, (ours, _) in zip(config.list_physical_devices("GPU"), self._logical.values()):
+            if config.get_logical_device_configuration(gpu) != ours:
+                self._failure = "your own logical devices took the place of ours"
 
     def _pending_reason(self) -> str:
         if self._public_route:
@@ -227,8 +245,11 @@ def _cap(options: Any, limit: Limit, fraction: float) -> dict[int, int]:
     caps = {}
     for ordinal, logical in zip(ordinals, logical_devices):
         cap = limit.bytes_of(totals[ordinal]) / MIB
-        sizes = list(logical.memory_limit_mb) or [cap]
-        scale = min(1.0, cap / sum(sizes))
-        logical.memory_limit_mb[:] = [size * scale for size in sizes]
-        caps[ordinal] = int(sum(sizes) * scale * MIB)
+        sizes = _shrunk(list(logical.memory_limit_mb) or [cap], cap)
+        logical.memory_limit_mb[:] = sizes
+        caps[ordinal] = int(sum(sizes) * MIB)
     return caps
+
+
+def _shrunk(sizes: list[float], cap: float) -> list[float]:
+    return [size * min(1.0, cap / sum(sizes)) for size in sizes]

@@ -39,9 +39,9 @@ class PyTorch(Framework):
     def _hook(self) -> None:
         gpu = self.module.cuda
         self._set_fraction = gpu.set_per_process_memory_fraction
-        # Older releases make a GPU current, and so create a context on it, to set its fraction.
+        # These make a GPU current, and so create a context on it, to set its fraction.
         release = [int(part) for part in re.findall(r"\d+", self.module.__version__)[:2]]
-        self._makes_contexts = release < [2, 10]
+        self._makes_contexts = release < [2, 10] or self._backend() == "cudaMallocAsync"
 
         @functools.wraps(self._set_fraction)
         def set_fraction(fraction: float, device: Any = None) -> None:
@@ -113,10 +113,14 @@ class PyTorch(Framework):
     def _cap_ignored(self) -> str | None:
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
             return "PYTORCH_NO_CUDA_MEMORY_CACHING chooses an allocator that ignores caps"
-        with contextlib.suppress(AttributeError):
-            if self.imported() and self.module.cuda.get_allocator_backend() == "pluggable":
-                return "PyTorch has been given an allocator that ignores caps"
+        if self.imported() and self._backend() == "pluggable":
+            return "PyTorch has been given an allocator that ignores caps"
         return None
+
+    def _backend(self) -> str:
+        with contextlib.suppress(AttributeError):
+            return str(self.module.cuda.get_allocator_backend())
+        return "native"
 
     def _usage(self, device: cuda.Device) -> Usage:
         stats = self.module.cuda.memory_stats_as_nested_dict(device.ordinal)
