@@ -132,7 +132,8 @@ def _compare(jobs: int, pythons: dict[str, object], repeats: int) -> dict[str, f
         rounds: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(1 + ROUNDS):
             for name, contender in contenders.items():
-                print(repeats, file=contender.stdin, flush=True)
+                slow = name in ("nvitop", "gpustat")  # they sleep within a snapshot
+                print(3 if slow else repeats, file=contender.stdin, flush=True)
                 seconds, found = contender.stdout.readline().split()
                 assert int(found) == jobs, f"{name} found {found} of {jobs} jobs"
                 rounds[name].append(float(seconds) * 1000)
