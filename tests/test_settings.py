@@ -25,7 +25,7 @@ def test_the_reply_gives_the_cap_for_every_spelling_and_cuda_stays_unstarted(
     caps = {
         "11.0 GiB (70%)": ["0.7", ".7", "0,7", "70%", "70 %", "$share", "0.7  # be kind", "= 0.7"],
         "15.8 GiB (100%)": ["1"],
-        "8.0 GiB": ["8GB", "8 gb", "8G", "8GiB", "$size", "'8GB'", "$size # half"],
+        "8.0 GiB": ["8GB", "8 gb", "8G", "8GiB", "$size", "'8GB'", "$size # costs $less"],
         "512 MiB": ["512MiB"],
         "1.5 GiB": ["1.5g", "", "# what is it?"],
     }
