@@ -2,12 +2,12 @@
 
 The polls follow each other without a pause, and every 50th asks for a fresh snapshot. Three
 notebooks are open. After each 2,500 polls the oldest is shut down, and a new one starts and takes
-GPU memory. The server's resident memory after the first fifth, by when its allocator has settled,
-is compared with that at the end. Flat is less than 2 MiB more, or 26 bytes a poll, and no more
-open files.
+GPU memory. The server's resident memory after the first fifth is compared with that at the end.
+Flat is less than 2 MiB more, or 26 bytes a poll, and no more open files.
 
 The kernels are driven directly and not over the server's websocket, for each of which Jupyter
-Server 2.21 keeps about 80 KiB, with or without this extension.
+Server 2.21 keeps about 80 KiB, with or without this extension. Either way it also grows by 1 to
+2 MiB over its first 45 kernels, and then levels off.
 """
 
 import contextlib

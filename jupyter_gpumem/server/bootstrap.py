@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import queue
 from typing import Any, NamedTuple
 
-import zmq
+import zmq.asyncio
 from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_core.utils import ensure_async
 
@@ -45,6 +46,13 @@ def local_pid(manager: Any) -> int | None:
     return pid if isinstance(pid, int) else None
 
 
+@functools.cache
+def _context() -> zmq.asyncio.Context:
+    context = zmq.asyncio.Context()
+    context.setsockopt(zmq.RECONNECT_IVL, _RECONNECT_MILLISECONDS)
+    return context
+
+
 async def start_agent(manager: Any, pid: int, defaults: Defaults) -> str | None:
     """Return the agent's address, if it has one. ProcessLookupError if the kernel ends first."""
     try:
@@ -55,10 +63,9 @@ async def start_agent(manager: Any, pid: int, defaults: Defaults) -> str | None:
     expression = f"(lambda d: (exec({_CODE!r}, d), d['address'])[1])({names!r})"
     session = manager.session.clone()
     session.session = session.msg_id  # its own identity: a shared one takes another's replies
-    client = AsyncKernelClient(session=session)
+    client = AsyncKernelClient(session=session, context=_context())
+    client.load_connection_info(manager.get_connection_info())
     try:
-        client.context.setsockopt(zmq.RECONNECT_IVL, _RECONNECT_MILLISECONDS)
-        client.load_connection_info(manager.get_connection_info())
         client.start_channels(iopub=False, stdin=False, hb=False, control=False)
         content = {"status": "aborted"}
         while content["status"] == "aborted":  # it stood in line behind a cell that failed
@@ -71,7 +78,7 @@ async def start_agent(manager: Any, pid: int, defaults: Defaults) -> str | None:
             )
             content = await _reply(client, manager, pid)
     finally:
-        client.context.destroy(linger=0)
+        client.shell_channel.stop()
     return _value(content)
 
 
