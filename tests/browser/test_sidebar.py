@@ -122,9 +122,8 @@ def test_what_cannot_be_freed_or_will_remain_is_said(machine, start_lab):
     add_kernelspec(machine, "other", language="R")
     lab = start_lab(machine)
     kernel = lab.server.open("stats.ipynb", "other")
-    kernel.run(
-        f"import subprocess\njob = subprocess.Popen({[*GPUSIM, 'hold', '724']}, start_new_session=True)"
-    )
+    command = [*GPUSIM, "hold", "724"]
+    kernel.run(f"import subprocess\njob = subprocess.Popen({command}, start_new_session=True)")
     lab.visit()
     lab.show_sidebar()
     view = lab.sidebar
