@@ -25,12 +25,23 @@ _RUNNING_SECONDS = 30.0
 _QUEUED = {"status": "queued", "message": "Queued until the running cell ends."}
 
 
+def _together(answers: list[Answer]) -> Answer:
+    """Several outcomes as one, so that a queued Limit does not hide what a queued Free got back."""
+    return {key: value for answer in answers for key, value in answer.items()} | {
+        "status": "done" if all(each["status"] == "done" for each in answers) else "refused",
+        "message": " ".join(answer["message"] for answer in answers),
+        "notes": [note for answer in answers for note in answer.get("notes", [])],
+        "needs_restart": any(answer.get("needs_restart") for answer in answers),
+    }
+
+
 class Actions:
     def __init__(self, server: Any, kernels: ManagedKernels) -> None:
         self.kernels = kernels
         self._manager = server.kernel_manager
         self._sessions = server.session_manager
         self._pending: dict[tuple[str, str], asyncio.Task[Answer]] = {}
+        self._batches: dict[str, dict[str, asyncio.Task[Answer]]] = {}  # by holder and command
         self._deferred: dict[str, Answer] = {}
 
     def deferred(self, snapshot: Snapshot) -> dict[str, Answer]:
@@ -69,11 +80,22 @@ class Actions:
         return _QUEUED
 
     def _defer(self, holder: Holder, command: str, task: asyncio.Task[Answer]) -> None:
+        """A holder shows as queued until all that waits for its cell is done."""
+        batch = self._batches.setdefault(holder.id, {})
+        batch.pop(command, None)
+        batch[command] = task
+
         def record(answer: Answer) -> None:
-            self._deferred[holder.id] = {**answer, "action": command, "time": time.time()}
+            self._deferred[holder.id] = {**answer, "action": [*batch][-1], "time": time.time()}
+
+        def finish(_: object) -> None:
+            done = all(each.done() and not each.cancelled() for each in batch.values())
+            if done and self._batches.get(holder.id) is batch:
+                del self._batches[holder.id]
+                record(_together([each.result() for each in batch.values()]))
 
         record(_QUEUED)
-        task.add_done_callback(lambda _: None if task.cancelled() else record(task.result()))
+        task.add_done_callback(finish)
 
     async def complete(
         self,

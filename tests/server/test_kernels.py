@@ -141,6 +141,9 @@ def test_a_busy_kernel_is_measured_and_acts_when_its_cell_ends(server):
     wait_for(lambda: server.holder("a.ipynb")["deferred"]["status"] == "done")
     holder = server.holder("a.ipynb")
     assert (holder["deferred"]["action"], holder["limit"]) == ("limit", "30%")
+    assert holder["deferred"]["freed"] == 0
+    assert "Nothing came back" in holder["deferred"]["message"]
+    assert "(30%)" in holder["deferred"]["message"]
     assert "30%" in holder["deferred"]["message"]
 
 
