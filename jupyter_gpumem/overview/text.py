@@ -77,7 +77,7 @@ def _device_section(device: Device, holders: Sequence[Holder]) -> Section:
         summary += " (memory shared with the system)"
     uses = [(each, use) for each in holders if (use := each.devices.get(device.uuid or ""))]
     uses.sort(key=lambda pair: -(pair[1].bytes or 0))
-    rows = [_row(holder, use, device.total) for holder, use in uses]
+    rows = [_row(holder, use, device) for holder, use in uses]
     if device.unattributed:
         details = "the system's own use" if device.shared else "listed under no process"
         share = device.unattributed / device.total if device.total else None
@@ -85,7 +85,7 @@ def _device_section(device: Device, holders: Sequence[Holder]) -> Section:
     return Section(title, summary, rows)
 
 
-def _row(holder: Holder, use: DeviceUse | None, total: int | None) -> Row:
+def _row(holder: Holder, use: DeviceUse | None, device: Device | None) -> Row:
     details = ["this kernel"] if holder.current else []
     if holder.stray:
         details.append("stray")
@@ -106,19 +106,24 @@ def _row(holder: Holder, use: DeviceUse | None, total: int | None) -> Row:
         details.append(f"{pid_list(holder.pids[:4])} and {len(holder.pids) - 4} more")
     elif holder.pids:
         details.append(pid_list(holder.pids))
-    if use:
-        amount = format_bytes(use.bytes)
-    else:
-        amount = f"{format_bytes(holder.host_bytes)} RAM" if holder.pids else "unknown"
+    total = device.total if device else None
     problem = holder.limit_problem and f"The limit is not in force: {holder.limit_problem}."
     return Row(
         name=holder.name,
-        amount=amount,
+        amount=_amount(holder, use, device),
         details=", ".join(details),
         remarks=tuple(filter(None, (holder.stray, holder.note, problem))),
         share=use.bytes / total if use and use.bytes and total else None,
         current=holder.current,
     )
+
+
+def _amount(holder: Holder, use: DeviceUse | None, device: Device | None) -> str:
+    if use is None or device is None:
+        return f"{format_bytes(holder.host_bytes)} RAM" if holder.pids else "unknown"
+    if use.source == "unattributed":
+        return f"up to {format_bytes(device.unattributed)}"
+    return format_bytes(use.bytes)
 
 
 def _width(text: str) -> int:

@@ -6,6 +6,7 @@ import pytest
 
 from jupyter_gpumem.kernel.sizes import format_bytes
 from tests.frameworks.holding import Notebook
+from tests.machine.scenes import NOBODY, Place, needs_root
 from tests.support.server import add_kernelspec
 
 pytestmark = pytest.mark.frameworks
@@ -80,6 +81,23 @@ def test_the_hint_names_a_job_or_what_cannot_be_seen(machine, start_kernel, pyth
     assert "held by processes that cannot be seen from here" in hint(notebook, "take(20)")
     machine.set(init_error=9, lost=0)
     assert hint(notebook, "take(20)") == "see what holds the memory: `%gpumem why`"
+
+
+def test_the_hint_names_strays_and_its_command_helps(machine, start_kernel, python_with):
+    notebook = Notebook.start(machine, start_kernel, python_with)
+    Place(machine).killed_job(mib=6000)
+    text = hint(notebook, "take(8)")
+    assert text == "workers left by a dead job hold up to 6.2 GiB: `%gpumem kill --strays`"
+    notebook.run("%gpumem kill --strays --yes")
+    notebook.run("take(8);")
+
+
+@needs_root
+def test_the_hint_leaves_out_another_users_names(machine, start_kernel, python_with):
+    notebook = Notebook.start(machine, start_kernel, python_with)
+    Place(machine).job(f"hold(6000); os.setuid({NOBODY}); tell(); rest()", "secret.py")
+    text = hint(notebook, "take(8)")
+    assert text == "another user's process holds 6.2 GiB: only its owner can stop it"
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])

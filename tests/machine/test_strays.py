@@ -19,7 +19,7 @@ def test_a_killed_jobs_workers_are_one_stray_and_stopping_it_returns_the_memory(
     assert stray["bytes"] is None
     assert stray["devices"][device["uuid"]]["source"] == "unattributed"
     text = host.gpumem()
-    assert "workers of python train.py" in text
+    assert "workers of python train.py  up to 2.3 GiB  stray" in text
     assert "These 4 workers were forked by a job that has died" in text
 
     said = host.gpumem("kill", "--strays", "--yes")
