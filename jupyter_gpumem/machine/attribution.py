@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from .census import Census, Group, take_census
 from .listing import Listing, local_sizes, read_listing
@@ -76,6 +77,8 @@ def attribute(
         else:
             continue
         holder = outline._replace(bytes=total, devices=held)
+        if kernel and not kernel.has_session:  # a notebook's session comes only after the start
+            kernel = replace(kernel, name=group.root.notebook or kernel.name)
         if kernel or report:
             holder = _with_kernel(holder, kernel, report, now)
         holders.append(holder)

@@ -113,6 +113,7 @@ class Kernel:
     path: str | None = None
     state: str | None = None
     last_activity: float | None = None
+    has_session: bool = True  # without one, its name is a placeholder
     launches: int = 0
     managed: bool = False  # by the server that is asking
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..machine import system
 from ..machine.readings import Kernel
 
-_FIELDS = ("id", "name", "pid", "state", "last_activity")
+_FIELDS = ("id", "name", "pid", "state", "last_activity", "has_session")
 
 
 class Publisher:

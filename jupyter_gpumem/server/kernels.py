@@ -98,6 +98,7 @@ class ManagedKernels:
             path=path,
             state=state,
             last_activity=activity.timestamp() if activity else None,
+            has_session=session is not None,
             launches=attachment.launches,
             managed=True,
         )

@@ -1,5 +1,6 @@
 """How the server's kernels appear, and the agent that it starts in them."""
 
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -8,9 +9,9 @@ import socket
 import sys
 from pathlib import Path
 
+from tests.machine.scenes import Place
 from tests.server.helpers import (
     AGENT_ACTIONS,
-    CONTEXT,
     add_wrapped_kernelspec,
     alive,
     allocation,
@@ -19,7 +20,7 @@ from tests.server.helpers import (
     confirmed,
     start_child,
 )
-from tests.support import MIB, wait_for
+from tests.support import CONTEXT, MIB, wait_for
 from tests.support.server import TOKEN, add_kernelspec
 
 
@@ -50,6 +51,19 @@ def test_a_kernel_has_its_notebooks_name_and_its_childrens_memory(machine, serve
         return [each["name"] for each in json.loads(output.stdout)["holders"]]
 
     wait_for(lambda: names_in_the_terminal() == ["again.ipynb"])
+
+
+def test_a_kernel_has_its_notebooks_name_before_it_has_a_session(machine, server):
+    gate = machine.folder / "gate"
+    script = f'until [ -e {gate} ]; do sleep 0.05; done; exec "$0" -m ipykernel_launcher -f "$1"'
+    add_kernelspec(machine, "slow", argv=["sh", "-c", script, sys.executable, "{connection_file}"])
+    with concurrent.futures.ThreadPoolExecutor() as client:
+        session = client.submit(server.start_session, "a.ipynb", "slow")
+        holders = wait_for(lambda: Place(machine).snapshot()["holders"])
+        gate.touch()
+    assert [(each["name"], each["kernel_id"]) for each in holders] == [
+        ("a.ipynb", session.result()["kernel"]["id"])
+    ]
 
 
 def test_a_kernel_with_no_notebook_is_unused_until_a_client_connects(server):

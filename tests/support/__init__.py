@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 MIB = 1 << 20
 GIB = 1 << 30
+CONTEXT = 300 * MIB  # on the simulator
 
 
 def wait_for(condition, seconds=30):
