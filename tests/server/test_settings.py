@@ -164,7 +164,8 @@ def test_gauges_carry_no_names_and_never_wait_for_the_driver(make_machine, start
     own = labels | {"kernel_id": kernel.id}, 100 * MIB + CONTEXT
     assert found["gpumem_kernel_used_bytes"][1:3] == own
     assert "gpumem_kernel_cached_bytes" not in found  # unknown, so not 0
-    wait_for(lambda: gauges(server)["gpumem_kernel_idle_seconds"].value > 0)
+    # A scrape gives the last reading, and a kernel that was starting then has no such series.
+    wait_for(lambda: (idle := gauges(server).get("gpumem_kernel_idle_seconds")) and idle.value > 0)
 
     machine.set(hang=1)
     wait_for(lambda: server.snapshot()["stale"])

@@ -56,9 +56,8 @@ class Server:
     def _url(self):
         assert self.process.poll() is None, self.log()
         info = self._runtime / f"jpserver-{self.process.pid}.json"
-        return (
-            "is running at" in self.log() and info.exists() and json.loads(info.read_text())["url"]
-        )
+        text = info.read_text() if info.exists() else ""  # it is created before it is written
+        return "is running at" in self.log() and text and json.loads(text)["url"]
 
     def log(self):
         return self._log.read_text()
