@@ -42,8 +42,8 @@ def use(gpus: int | str | Sequence[int | str] | None = None) -> results.Setting:
 
 def why() -> results.Explanation:
     """Split this kernel's GPU memory into parts, and say what releases each."""
-    here.monitor().snapshot(thorough=True)  # so that every child process is known
-    return results.explanation(here.session().why(here.look))
+    # Thorough, so that every child process is known.
+    return results.explanation(here.session().why(lambda: here.look(thorough=True)))
 
 
 def free(*names: str, all: bool = False) -> results.Release:

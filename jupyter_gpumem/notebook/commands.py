@@ -12,7 +12,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from ..overview import doctor, kill
-from . import api, here
+from . import api, here, results
 
 
 class _Parser(argparse.ArgumentParser):
@@ -74,8 +74,7 @@ def _doctor(rest: str) -> None:
 
 
 def _status() -> object:
-    here.monitor().snapshot(thorough=True)
-    return api.snapshot()
+    return results.Snapshot(**vars(here.monitor().snapshot(thorough=True)))
 
 
 def _plain(action: Callable[[], object]) -> Callable[[str], object]:

@@ -26,5 +26,5 @@ def monitor() -> Monitor:
     return _monitor
 
 
-def look() -> list[Gpu]:
-    return gpus_for(monitor().snapshot(), os.getpid())
+def look(*, thorough: bool = False) -> list[Gpu]:
+    return gpus_for(monitor().snapshot(thorough=thorough), os.getpid())
