@@ -27,11 +27,10 @@ from .search import (
     Findings,
     Key,
     Root,
+    listed,
     search,
 )
 from .sizes import MIB, format_bytes
-
-_MOST_NAMES = 8
 
 
 class _Deleted(NamedTuple):
@@ -154,7 +153,7 @@ def _drop_history(shell: Any, frameworks: list[Framework], spared: set[int]) -> 
     for failure in failures:
         history.forget_failure(shell, failure)
     debug = " %debug for the traceback is gone." if failures else ""
-    return [f"Dropped {_listed([root.label for root in dropped])}.{debug}"]
+    return [f"Dropped {listed([root.label for root in dropped])}.{debug}"]
 
 
 def _kept(findings: Findings) -> list[Kept]:
@@ -166,7 +165,7 @@ def _kept(findings: Findings) -> list[Kept]:
         if root not in sizes:
             owner = next(each for each in labels if not root.blocks.keys().isdisjoint(each.blocks))
             labels[owner].append(root.label)
-    kept = [Kept(label=_listed(labels[root]), bytes=sizes[root]) for root in labels]
+    kept = [Kept(label=listed(labels[root]), bytes=sizes[root]) for root in labels]
     return sorted(kept, key=lambda each: -each["bytes"])
 
 
@@ -192,7 +191,7 @@ def _survivors(
             if not each.sizes.keys().isdisjoint(root.blocks):
                 holders.setdefault(root.name or root.label, root.label)
         if holders:
-            notes.append(f"Memory of {each.name} is still held by {_listed([*holders.values()])}.")
+            notes.append(f"Memory of {each.name} is still held by {listed([*holders.values()])}.")
         elif each.name in alive:
             notes.append(f"{each.name} is still held, by a library or a thread.")
     if missing >= MIB and not notes:
@@ -209,8 +208,3 @@ def _module_variables() -> dict[str, object]:
         for name, value in names.copy().items()
         if type(name) is str
     }
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more

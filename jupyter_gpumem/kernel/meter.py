@@ -6,7 +6,7 @@ from . import cuda
 from .frameworks import usage_on
 from .frameworks.base import Framework
 from .reports import Gpu, Look, Release, Usage
-from .sizes import MIB, format_bytes
+from .sizes import MIB, format_bytes, known_sum
 
 _WORTH_A_WORD = 32 * MIB
 
@@ -90,5 +90,4 @@ class Meter:
 
 
 def _own(gpus: list[Gpu]) -> int | None:
-    figures = [gpu["own"] for gpu in gpus if gpu["own"] is not None]
-    return sum(figures) if gpus and len(figures) == len(gpus) else None
+    return known_sum([gpu["own"] for gpu in gpus])

@@ -66,8 +66,12 @@ class Findings:
     def notes(self) -> list[str]:
         if not self.skipped:
             return []
-        more = f" and {len(self.skipped) - 5:,} more" if len(self.skipped) > 5 else ""
-        return [f"Time ran out, so the search skipped part of {', '.join(self.skipped[:5])}{more}."]
+        return [f"Time ran out, so the search skipped part of {listed(self.skipped, most=5)}."]
+
+
+def listed(names: list[str], *, most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def _claim(root: Root) -> tuple[int, int, int]:

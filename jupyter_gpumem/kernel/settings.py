@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from . import choice, cuda
 from .environment import Override
-from .frameworks import usage_on
+from .frameworks import growth_environment, usage_on
 from .frameworks.base import Framework, Wanted
 from .reports import APPLIED, NEEDS_RESTART, NOT_APPLIED, PENDING, Gpu, Setting, bare
 from .sizes import MIB, Limit, format_bytes, parse_limit
@@ -19,9 +19,7 @@ class Settings:
         self._frameworks = frameworks
         self._totals: tuple[int, ...] = ()
         self._growth_variables = [
-            (Override(variable.name), variable.values[0])
-            for each in frameworks
-            if (variable := each.growth_variable)
+            (Override(name), value) for name, value in growth_environment(frameworks).items()
         ]
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 MIB = 1 << 20
@@ -21,6 +22,11 @@ def format_bytes(count: int | None) -> str:
     if abs(count) >= 1023.5 * 1024:
         return f"{count / MIB:.0f} MiB"
     return f"{count / 1024:.0f} KiB" if abs(count) >= 1024 else f"{count} B"
+
+
+def known_sum(figures: Sequence[int | None]) -> int | None:
+    """Unknown if any figure is, or if there is none."""
+    return sum(filter(None, figures)) if figures and None not in figures else None
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,6 @@ class Group:
 @dataclass(frozen=True, eq=False)
 class Census:
     table: ProcessTable
-    listing: Listing
     viewer: Viewer
     groups: list[Group]
     holders: frozenset[int]  # the pids that can be shown to hold a GPU
@@ -93,7 +92,7 @@ def take_census(
             group.members.append(process)
     groups = [group for group in dict.fromkeys(heads.values()) if group.members]
     protected = _protected(table, listing, viewer, kernel_groups)
-    return Census(table, listing, viewer, groups, holders, protected)
+    return Census(table, viewer, groups, holders, protected)
 
 
 def _kernels_and_strays(

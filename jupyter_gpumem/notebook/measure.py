@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 
 from ..kernel.reports import Gpu, Usage, bare
-from ..kernel.sizes import format_bytes
+from ..kernel.sizes import format_bytes, known_sum
 from . import here
 
 _SAMPLE_SECONDS = 0.01
@@ -45,12 +45,12 @@ class Measurement:
 
     @property
     def change(self) -> int | None:
-        return _total([device.change for device in self.devices])
+        return known_sum([device.change for device in self.devices]) if self.devices else 0
 
     @property
     def peak(self) -> int | None:
         """The sum of each GPU's peak."""
-        return _total([device.peak for device in self.devices])
+        return known_sum([device.peak for device in self.devices]) if self.devices else 0
 
     @property
     def exact(self) -> bool:
@@ -105,7 +105,3 @@ class Measurement:
         if not self._done.is_set():
             return "Measures inside a `with` block, and has not finished."
         return "\n".join(map(str, self.devices)) or "No GPU memory was used."
-
-
-def _total(figures: list[int | None]) -> int | None:
-    return None if None in figures else sum(filter(None, figures))

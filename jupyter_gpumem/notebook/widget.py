@@ -19,12 +19,11 @@ from IPython.core.getipython import get_ipython
 
 from ..machine.snapshot import Holder, anonymous, find
 from ..overview import kill
-from ..overview.answers import from_agent
+from ..overview.answers import AGENT_ACTIONS, from_agent
 from . import api, here
 
 # JupyterLab shows this type as the widget while its kernel lives, and as the table afterwards.
 MIME_TYPE = "application/vnd.jupyter-gpumem.watch+json"
-_OWN_ACTIONS = ("free", "limit", "why")
 _PUSH_SECONDS = 1.0
 
 
@@ -105,7 +104,7 @@ def _picture(*, thorough: bool = False) -> dict[str, Any]:
 
 def _as_seen_over_the_comm(holder: Holder) -> Holder:
     if holder.current:
-        return holder._replace(actions=_OWN_ACTIONS)
+        return holder._replace(actions=AGENT_ACTIONS)
     if holder.kind == "kernel" and not holder.stray and "stop" in holder.actions:
         reason = "its server would start it again; shut it down from its notebook"
         return holder._replace(actions=(), unavailable={"stop": reason})

@@ -7,6 +7,8 @@ from typing import Any
 
 from ..kernel.reports import APPLIED, PENDING
 
+AGENT_ACTIONS = ("free", "limit", "why")
+
 
 def from_agent(result: Mapping[str, Any]) -> dict[str, Any]:
     answer = {"status": "done", "message": "", **result}

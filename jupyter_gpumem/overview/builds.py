@@ -12,6 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from ..kernel import frameworks
+
 
 class Build(NamedTuple):
     gpu: bool
@@ -97,11 +99,10 @@ def build_of(package: str, distributions: Collection[str]) -> Build | None:
 
 def failure_to_allocate(framework: Framework) -> str | None:
     """Allocate once, in a subprocess that takes no more memory than it needs."""
-    growth = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     try:
         child = subprocess.run(
             [sys.executable, "-c", framework.allocate],
-            env=os.environ | growth,
+            env=os.environ | frameworks.growth_environment(frameworks.create()),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..kernel.sizes import format_bytes
+from ..kernel.sizes import format_bytes, known_sum
 from ..machine import stopping
 from ..machine.attribution import holder_id
 from ..machine.census import Census, Group
@@ -17,7 +17,7 @@ from ..machine.snapshot import Holder, Snapshot, find
 from .monitor import Monitor
 from .text import pid_list, printable
 
-DONE, FAILED, USAGE, REFUSED = 0, 1, 2, 3
+DONE, FAILED, REFUSED = 0, 1, 3  # argparse exits with 2
 _WATCH_SECONDS = 0.5  # long enough to tell whether a process is working
 _SETTLE_SECONDS = 2.0  # the driver releases a dead process's memory a little later
 
@@ -128,9 +128,7 @@ def stop(monitor: Monitor, targets: Sequence[Target]) -> Outcome:
         )
     sentences.append(describe_return(freed))
     detached = {pid for each in targets if each.whole for pid in each.holder.detached_pids} - pids
-    for other in after.holders:
-        if remaining := sorted(detached.intersection(other.pids)):
-            sentences.append(f"{other.name} ({pid_list(remaining)}) remains on the GPU.")
+    sentences += describe_remaining(after, detached)
     return Outcome(not ending.survivors, " ".join(sentences), freed)
 
 
@@ -183,6 +181,14 @@ def describe_return(freed: int | None) -> str:
     if freed is None:
         return "The driver does not say what came back."
     return f"The GPU got back {format_bytes(freed)}." if freed else "No GPU memory came back."
+
+
+def describe_remaining(after: Snapshot, pids: set[int]) -> list[str]:
+    return [
+        f"{holder.name} ({pid_list(remaining)}) remains on the GPU."
+        for holder in after.holders
+        if (remaining := sorted(pids.intersection(holder.pids)))
+    ]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -255,8 +261,7 @@ def _describe(target: Target, snapshot: Snapshot) -> str:
     name, memory, remark = holder.name, format_bytes(holder.bytes), holder.stray or holder.note
     if len(pids) < len(holder.pids):
         figures = [sizes[pid] for sizes in snapshot._sizes.values() for pid in pids if pid in sizes]
-        known = figures and None not in figures
-        memory = format_bytes(sum(filter(None, figures)) if known else None)
+        memory = format_bytes(known_sum(figures))
     if not target.whole:
         name = f"{target.members[0].name}, started by {holder.name}"
     elif holder.kind == "kernel" and not holder.stray:

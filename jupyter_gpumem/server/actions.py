@@ -14,7 +14,6 @@ from ..kernel.reports import Gpu
 from ..machine.snapshot import Holder, Snapshot
 from ..overview import kill
 from ..overview.monitor import gpus_for
-from ..overview.text import pid_list
 from . import client
 from .kernels import ManagedKernels
 
@@ -148,9 +147,7 @@ class Actions:
             kill.settle, self.kernels.monitor, before, set(holder.pids)
         )
         sentences = [done, *([kill.describe_return(freed)] if holder.devices else [])]
-        for other in after.holders:
-            if remaining := sorted(set(other.pids) & set(holder.pids)):
-                sentences.append(f"{other.name} ({pid_list(remaining)}) remains on the GPU.")
+        sentences += kill.describe_remaining(after, set(holder.pids))
         return {
             "status": "done",
             "message": " ".join(sentences),

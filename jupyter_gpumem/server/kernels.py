@@ -16,12 +16,12 @@ from jupyter_core.utils import ensure_async
 from ..kernel.folder import runtime_folder
 from ..machine.readings import Kernel, Problem
 from ..machine.snapshot import Holder, Snapshot
+from ..overview.answers import AGENT_ACTIONS
 from ..overview.monitor import Monitor
 from ..overview.registry import Publisher
 from .attach import ENDED, REMOTE, STARTING, Attacher
 from .bootstrap import local_pid
 
-AGENT_ACTIONS = ("free", "limit", "why")
 _PERIOD_SECONDS = 2.0
 
 _FAILED = Problem("internal-error", "The figures could not be updated; the server's log says why.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .. import cuda
 from ..reports import Usage
+from ..sizes import known_sum
 from .base import Framework
 from .cupy import CuPy
 from .jax import Jax
@@ -16,6 +17,12 @@ def create() -> list[Framework]:
     return [PyTorch(), TensorFlow(), Jax(), Paddle(), CuPy()]
 
 
+def growth_environment(frameworks: list[Framework]) -> dict[str, str]:
+    """The variables that make these frameworks take memory on demand."""
+    variables = (each.growth_variable for each in frameworks)
+    return {variable.name: variable.values[0] for variable in variables if variable}
+
+
 def usage_on(device: cuda.Device, frameworks: list[Framework]) -> dict[Framework, Usage]:
     """The counters of each framework that runs on a device."""
     return {each: usage for each in frameworks if (usage := each.usage(device))}
@@ -23,14 +30,9 @@ def usage_on(device: cuda.Device, frameworks: list[Framework]) -> dict[Framework
 
 def combined(usages: list[Usage]) -> Usage:
     """Several allocators' counters as one. A figure that any of them lacks is unknown."""
-
-    def total(figures: list[int | None]) -> int | None:
-        known = [figure for figure in figures if figure is not None]
-        return sum(known) if known and len(known) == len(figures) else None
-
     return Usage(
-        allocated=total([usage["allocated"] for usage in usages]),
-        cached=total([usage["cached"] for usage in usages]),
+        allocated=known_sum([usage["allocated"] for usage in usages]),
+        cached=known_sum([usage["cached"] for usage in usages]),
         peak=usages[0]["peak"] if len(usages) == 1 else None,  # peaks do not add
-        limit=total([usage["limit"] for usage in usages]),
+        limit=known_sum([usage["limit"] for usage in usages]),
     )
