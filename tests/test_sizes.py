@@ -1,7 +1,7 @@
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from jupyter_gpumem.kernel.sizes import Limit, format_bytes, parse_limit
@@ -50,6 +50,7 @@ def test_a_mistake_gets_advice(value, advice):
     assert advice in str(error.value)
 
 
+@seed(0)
 @given(st.text("0123456789.,e-+% gGmib", max_size=8) | st.text() | st.floats() | st.integers())
 def test_anything_is_either_refused_or_a_cap_within_the_gpu(value):
     try:

@@ -10,9 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import MIB, wait_for
+from tests.support import wait_for
 
-CONTEXT = 300 * MIB
 NOBODY = 65534
 STEPS = f"import os, sys; sys.path.append({str(Path(__file__).parent)!r}); from job import *\n"
 

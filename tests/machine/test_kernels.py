@@ -5,8 +5,8 @@ import sys
 import psutil
 import pytest
 
-from tests.machine.scenes import CONTEXT, STEPS, alive, end, holder_of, unshare
-from tests.support import MIB, wait_for
+from tests.machine.scenes import STEPS, alive, end, holder_of, unshare
+from tests.support import CONTEXT, MIB, wait_for
 from tests.support.server import add_kernelspec
 
 LOAD = "%load_ext jupyter_gpumem\n" + STEPS
@@ -136,7 +136,7 @@ def test_naming_a_kernels_child_ends_that_job_and_not_the_kernel(host, machine, 
 
 
 def test_the_workers_of_a_killed_kernel_bear_its_notebooks_name(host, machine, dead_pid):
-    env = machine.env(JPY_PARENT_PID=str(dead_pid), JPY_SESSION_NAME="/work/train.ipynb")
+    env = machine.env(JPY_PARENT_PID=str(dead_pid), JPY_SESSION_NAME="/notebooks/train.ipynb")
     pid, *workers = host.job(
         "hold(64); tell([os.getpid(), fork(), fork()]); rest()", env=env, **KERNEL
     )

@@ -6,8 +6,8 @@ import os
 import psutil
 import pytest
 
-from tests.machine.scenes import CONTEXT, STEPS, Place, alive, codes, container, holder_of
-from tests.support import GIB, MIB, wait_for
+from tests.machine.scenes import STEPS, Place, alive, codes, container, holder_of
+from tests.support import CONTEXT, GIB, MIB, wait_for
 
 HELD = 512 * MIB + CONTEXT
 

@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from tests.machine.scenes import CONTEXT, Place, alive, codes, container, end, holder_of
-from tests.support import GIB, MIB, wait_for
+from tests.machine.scenes import Place, alive, codes, container, end, holder_of
+from tests.support import CONTEXT, GIB, MIB, wait_for
 
 DAEMON = "daemonise(); hold(512); tell([os.getpid(), fork(), fork()]); rest()"
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from jupyter_gpumem.machine.system import describe
-from tests.machine.scenes import CONTEXT, alive, holder_of
-from tests.support import MIB
+from tests.machine.scenes import alive, holder_of
+from tests.support import CONTEXT, MIB
 
 
 def test_it_runs_as_a_jupyter_subcommand_and_agrees_with_the_driver(gpu):

@@ -10,11 +10,10 @@ from pathlib import Path
 import psutil
 import websocket
 
-from tests.support import MIB, wait_for
+from tests.support import wait_for
 from tests.support.machine import GPUSIM
 from tests.support.server import TOKEN, add_kernelspec
 
-CONTEXT = 300 * MIB
 AGENT_ACTIONS = {"free", "limit", "why"}
 
 

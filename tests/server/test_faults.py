@@ -6,12 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.server.helpers import CONTEXT, allocation, configure, confirmed
-from tests.support import MIB, wait_for
-
-
-def codes(snapshot):
-    return [problem["code"] for problem in snapshot["problems"]]
+from tests.machine.scenes import codes
+from tests.server.helpers import allocation, configure, confirmed
+from tests.support import CONTEXT, MIB, wait_for
 
 
 def test_with_no_driver_kernels_are_listed_with_their_ram(make_machine, start_server):

@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from tests.server.helpers import CONTEXT, alive, allocation, confirmed, holder_of
+from tests.server.helpers import alive, allocation, confirmed, holder_of
 from tests.server.hub import Hub
-from tests.support import MIB, wait_for
+from tests.support import CONTEXT, MIB, wait_for
 
 
 @pytest.fixture(params=["one account", "an account each"])

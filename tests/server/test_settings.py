@@ -8,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.helpers import (
     AGENT_ACTIONS,
-    CONTEXT,
     alive,
     allocation,
     browser_connection,
@@ -16,7 +15,7 @@ from tests.server.helpers import (
     confirmed,
     holder_of,
 )
-from tests.support import MIB, wait_for
+from tests.support import CONTEXT, MIB, wait_for
 from tests.support.server import add_kernelspec
 
 GROWTH = "import os; print(os.environ.get('TF_FORCE_GPU_ALLOW_GROWTH'))"

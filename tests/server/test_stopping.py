@@ -3,7 +3,6 @@
 import psutil
 
 from tests.server.helpers import (
-    CONTEXT,
     add_wrapped_kernelspec,
     alive,
     allocation,
@@ -12,7 +11,7 @@ from tests.server.helpers import (
     holder_of,
     start_child,
 )
-from tests.support import MIB, wait_for
+from tests.support import CONTEXT, MIB, wait_for
 
 
 def test_restart_and_stop_give_the_memory_back(machine, server):
