@@ -40,9 +40,9 @@ GPUS, JOBS, CROWD = 8, 64, 2000
 POLL_SECONDS, POLLS, ROUNDS = 2.0, 30, 6
 
 _OURS = """
-from jupyter_gpumem.machine import processes
+from jupyter_gpumem.machine.processes import scanner
 from jupyter_gpumem.machine.readings import Viewer
-from jupyter_gpumem.overview.monitor import Monitor
+from jupyter_gpumem.monitor.monitor import Monitor
 monitor = Monitor(Viewer(os.getpid(), is_server=True))
 def take():
     snapshot = monitor.snapshot()
@@ -52,7 +52,7 @@ def take():
 _CLOCK = """
 import types
 clock, plain = [0.0], take
-processes.time = types.SimpleNamespace(monotonic=lambda: clock[0])
+scanner.time = types.SimpleNamespace(monotonic=lambda: clock[0])
 def take():
     clock[0] += {step}
     return plain()

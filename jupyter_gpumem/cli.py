@@ -10,11 +10,12 @@ import sys
 import time
 from collections.abc import Sequence
 
-from .machine.processes import SHORTEST_INTERVAL
+from . import doctor
+from .actions import kill
+from .machine.processes.scanner import SHORTEST_INTERVAL
 from .machine.readings import Viewer
-from .overview import doctor, kill
-from .overview.monitor import Monitor
-from .overview.text import snapshot_text
+from .monitor.monitor import Monitor
+from .render.text import snapshot_text
 
 _WATCH_SECONDS = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from jupyter_gpumem.kernel.folder import runtime_folder, socket_path
-from jupyter_gpumem.kernel.reports import PROTOCOL
+from jupyter_gpumem.kernel.protocol import PROTOCOL
 from tests.support import wait_for
 
 LOAD = "%load_ext jupyter_gpumem"

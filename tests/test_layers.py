@@ -14,13 +14,18 @@ SOURCES = {
     path.relative_to(ROOT / PACKAGE).as_posix(): path.read_text()
     for path in (ROOT / PACKAGE).rglob("*.py")
 }
+VIEWS = {"kernel", "machine"}
+SHARED = VIEWS | {"monitor", "render", "actions", "doctor"}
 MAY_IMPORT = {
     "kernel": set(),
     "machine": set(),
-    "overview": {"kernel", "machine"},
-    "notebook": {"kernel", "machine", "overview"},
-    "server": {"kernel", "machine", "overview"},
-    "cli.py": {"kernel", "machine", "overview"},
+    "monitor": VIEWS,
+    "render": VIEWS | {"monitor"},
+    "actions": VIEWS | {"monitor", "render"},
+    "doctor.py": VIEWS | {"monitor", "render", "builds"},
+    "notebook": SHARED,
+    "server": SHARED,
+    "cli.py": SHARED,
 }
 
 
@@ -84,7 +89,9 @@ def test_one_module_sends_signals():
         # The package's own `kill.kill` is the command, which asks first.
         return node.attr in senders or (node.attr == "kill" and ast.unparse(node) != "kill.kill")
 
-    assert {path for path in SOURCES if any(map(signals, nodes(path)))} == {"machine/stopping.py"}
+    assert {path for path in SOURCES if any(map(signals, nodes(path)))} == {
+        "machine/processes/signals.py"
+    }
 
 
 def test_importing_the_package_loads_nothing_else():

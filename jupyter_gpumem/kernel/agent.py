@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .folder import socket_path
-from .reports import PROTOCOL, Gpu
+from .protocol import PROTOCOL, Gpu
 
 if TYPE_CHECKING:
     from .session import Session

@@ -9,13 +9,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from . import cuda, frameworks, free, history, oom, why
+from . import cuda, frameworks
 from .agent import Agent
-from .choice import Choice
+from .cells import Turns
 from .folder import runtime_folder
-from .reports import PROTOCOL, Explanation, Look, Release, Setting, Shortage, Status, Usage
-from .settings import Settings
-from .turns import Turns
+from .inspection import free, oom, retained, why
+from .limits.selection import Choice
+from .limits.settings import Settings
+from .protocol import PROTOCOL, Explanation, Look, Release, Setting, Shortage, Status, Usage
 
 # On sys, where the server's copy of this package and an installed one both find it.
 _SLOT = f"_jupyter_gpumem_session_{PROTOCOL}"
@@ -92,7 +93,7 @@ class Session:
         spare_last_cell: bool = False,
     ) -> Release:
         shell = self._needed_shell()
-        spared = history.left_by_last_cell(shell) if spare_last_cell else set()
+        spared = retained.left_by_last_cell(shell) if spare_last_cell else set()
         return free.free(shell, self._frameworks, look, names, everything=everything, spared=spared)
 
     def trim(self, look: Look) -> Release:

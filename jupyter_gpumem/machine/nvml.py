@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from . import system
+from .processes import system
 from .readings import DeviceReading, DriverReading, Problem
 
 _UNINITIALIZED, _NOT_SUPPORTED, _INSUFFICIENT_SIZE = 1, 3, 7

@@ -11,8 +11,9 @@ from typing import NoReturn
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from ..overview import doctor, kill
-from . import api, here, results
+from .. import doctor
+from ..actions import kill
+from . import api, local, results
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,18 +64,20 @@ def _kill(rest: str) -> None:
             "the pid may be someone else's"
         )
     confirm = (lambda: True) if options.yes else kill.ask
-    kill.kill(here.monitor(), options.pids or None, force=options.force, say=print, confirm=confirm)
+    kill.kill(
+        local.monitor(), options.pids or None, force=options.force, say=print, confirm=confirm
+    )
 
 
 def _doctor(rest: str) -> None:
     parser = _Parser()
     parser.add_argument("--allocate", action="store_true")
     allocate = parser.parse_args(rest.split()).allocate
-    print(doctor.report(doctor.diagnose(here.monitor(), allocate=allocate)))
+    print(doctor.report(doctor.diagnose(local.monitor(), allocate=allocate)))
 
 
 def _status() -> object:
-    return results.Snapshot(**vars(here.monitor().snapshot(thorough=True)))
+    return results.Snapshot(**vars(local.monitor().snapshot(thorough=True)))
 
 
 def _plain(action: Callable[[], object]) -> Callable[[str], object]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..kernel.reports import Shortage
+from ..kernel.protocol import Shortage
 from ..kernel.sizes import MIB, format_bytes
 from ..machine.readings import NOTABLE_BYTES
-from ..machine.snapshot import Device, DeviceUse, Holder, Snapshot, anonymous
-from ..overview.text import format_duration, printable
-from . import here
+from ..monitor.snapshot import Device, DeviceUse, Holder, Snapshot, anonymous
+from ..render.text import format_duration, printable
+from . import local
 
 _WORTH_NAMING = 0.1  # of the GPU
 _SLACK = 64 * MIB  # allocators round a request up, and the driver keeps a little back
@@ -15,8 +15,8 @@ _SMALLER = "try a smaller batch or model"
 
 
 def hint(shortage: Shortage) -> str:
-    snapshot = anonymous(here.monitor().snapshot(thorough=True))
-    pinned = here.session().pinned_by_traceback()
+    snapshot = anonymous(local.monitor().snapshot(thorough=True))
+    pinned = local.session().pinned_by_traceback()
     lines = [] if snapshot.stale else _causes(snapshot, shortage, pinned)
     if pinned:
         lines.append(f"this traceback now pins {format_bytes(pinned)}: `%gpumem free`")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 
-from ..kernel.reports import Gpu, Usage, bare
+from ..kernel.protocol import Gpu, Usage, bare
 from ..kernel.sizes import format_bytes, known_sum
-from . import here
+from . import local
 
 _SAMPLE_SECONDS = 0.01
 _UNTOUCHED = Usage(allocated=0, cached=0, peak=0, limit=None)
@@ -57,8 +57,8 @@ class Measurement:
         return all(device.exact for device in self.devices)
 
     def __enter__(self) -> Measurement:
-        self._session = here.session()
-        self._gpus = here.look()
+        self._session = local.session()
+        self._gpus = local.look()
         self._highest: dict[str, int] = {}
         self._before = self._sample()
         self._done.clear()
@@ -69,7 +69,7 @@ class Measurement:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._sampler.join()
-        gpus = here.look()
+        gpus = local.look()
         self.devices = [self._result(uuid, usage, gpus) for uuid, usage in self._sample().items()]
 
     def _follow(self) -> None:

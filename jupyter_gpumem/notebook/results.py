@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..kernel import reports
+from ..kernel import protocol
 from ..kernel.sizes import format_bytes
-from ..machine import snapshot
-from ..overview import text
-from . import html
+from ..monitor import snapshot
+from ..render import html, text
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -51,7 +50,7 @@ class Setting:
         return text.table([self.summary, *states, *self.notes, *warnings], [])
 
 
-def setting(report: reports.Setting) -> Setting:
+def setting(report: protocol.Setting) -> Setting:
     states = {each["name"]: each["state"] for each in report["states"]}
     reasons = {each["name"]: each["reason"] for each in report["states"]}
     return _pick(Setting, {**report, "states": states, "reasons": reasons})
@@ -105,7 +104,7 @@ class Explanation:
         return html.table([], self._sections(), self.notes)
 
 
-def explanation(report: reports.Explanation) -> Explanation:
+def explanation(report: protocol.Explanation) -> Explanation:
     devices = [
         _pick(Breakdown, device, parts=[_pick(Part, part) for part in device["parts"]])
         for device in report["devices"]
@@ -131,7 +130,7 @@ class Release:
         return text.table(lines, [text.Section(title, "", rows)] if rows else [])
 
 
-def release(report: reports.Release) -> Release:
+def release(report: protocol.Release) -> Release:
     kept: dict[str, int] = {}
     for each in report["kept"]:
         kept[each["label"]] = kept.get(each["label"], 0) + each["bytes"]

@@ -17,10 +17,10 @@ import anywidget
 import traitlets
 from IPython.core.getipython import get_ipython
 
-from ..machine.snapshot import Holder, anonymous, find
-from ..overview import kill
-from ..overview.answers import AGENT_ACTIONS, from_agent
-from . import api, here
+from ..actions import kill
+from ..actions.answers import AGENT_ACTIONS, from_agent
+from ..monitor.snapshot import Holder, anonymous, find
+from . import api, local
 
 # JupyterLab shows this type as the widget while its kernel lives, and as the table afterwards.
 MIME_TYPE = "application/vnd.jupyter-gpumem.watch+json"
@@ -48,7 +48,7 @@ class _Feed:
             self._thread.start()
 
     def _push(self) -> None:
-        turns = here.session().turns
+        turns = local.session().turns
         while self._wake.wait():
             time.sleep(_PUSH_SECONDS)
             self._wake.clear()
@@ -97,7 +97,7 @@ class Watch(anywidget.AnyWidget):
 
 
 def _picture(*, thorough: bool = False) -> dict[str, Any]:
-    snapshot = anonymous(here.monitor().snapshot(thorough=thorough))
+    snapshot = anonymous(local.monitor().snapshot(thorough=thorough))
     holders = [_as_seen_over_the_comm(holder).to_dict() for holder in snapshot.holders]
     return snapshot.to_dict() | {"holders": holders}
 
@@ -115,17 +115,17 @@ def _respond(request: dict[str, Any]) -> dict[str, Any]:
     action, body = request["action"], request.get("body", {})
     if action in ("snapshot", "follow"):
         return _picture(thorough=body.get("fresh") is True)
-    holder = find(here.monitor().snapshot(), request["holder"])
+    holder = find(local.monitor().snapshot(), request["holder"])
     if holder is None or action not in _as_seen_over_the_comm(holder).actions:
         raise kill.RefusedError("that holder is gone, or is not this kernel's to change")
     if action == "stop":
         bulk = body.get("bulk") is True
-        return kill.stop_confirmed(here.monitor(), holder.id, body["pids"], bulk=bulk).to_dict()
-    session = here.session()
+        return kill.stop_confirmed(local.monitor(), holder.id, body["pids"], bulk=bulk).to_dict()
+    session = local.session()
     if session.turns.busy:  # a subshell, or a cell that awaits
         raise kill.RefusedError("the kernel is busy; try again when the cell ends")
     if action == "free":
-        return from_agent(session.free(here.look, everything=body.get("all") is True))
+        return from_agent(session.free(local.look, everything=body.get("all") is True))
     if action == "limit":
-        return from_agent(session.limit(here.look, body["limit"]))
-    return from_agent(session.why(here.look))
+        return from_agent(session.limit(local.look, body["limit"]))
+    return from_agent(session.why(local.look))

@@ -10,10 +10,10 @@ from typing import Any
 
 from jupyter_core.utils import ensure_async
 
-from ..kernel.reports import Gpu
-from ..machine.snapshot import Holder, Snapshot
-from ..overview import kill
-from ..overview.monitor import gpus_for
+from ..actions import kill
+from ..kernel.protocol import Gpu
+from ..monitor.monitor import gpus_for
+from ..monitor.snapshot import Holder, Snapshot
 from . import client
 from .kernels import ManagedKernels
 

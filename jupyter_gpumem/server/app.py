@@ -13,7 +13,7 @@ from traitlets import Bool, Float
 
 from ..kernel.sizes import parse_limit
 from ..machine.readings import Problem, Viewer
-from ..overview.monitor import Monitor
+from ..monitor.monitor import Monitor
 from . import handlers
 from .actions import Actions
 from .attach import Attacher

@@ -8,8 +8,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..kernel.reports import PROTOCOL, Gpu
-from ..overview.answers import from_agent
+from ..actions.answers import from_agent
+from ..kernel.protocol import PROTOCOL, Gpu
 
 _LONGEST_LINE = 1 << 24
 _RETRY_SECONDS = 0.25

@@ -12,9 +12,9 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
+from ..actions.kill import RefusedError
 from ..kernel.sizes import parse_limit
-from ..machine.snapshot import Holder, anonymous, find
-from ..overview.kill import RefusedError
+from ..monitor.snapshot import Holder, anonymous, find
 
 if TYPE_CHECKING:
     from .app import GpumemApp

@@ -13,12 +13,12 @@ from typing import Any
 
 from jupyter_core.utils import ensure_async
 
+from ..actions.answers import AGENT_ACTIONS
 from ..kernel.folder import runtime_folder
 from ..machine.readings import Kernel, Problem
-from ..machine.snapshot import Holder, Snapshot
-from ..overview.answers import AGENT_ACTIONS
-from ..overview.monitor import Monitor
-from ..overview.registry import Publisher
+from ..monitor.monitor import Monitor
+from ..monitor.registry import Publisher
+from ..monitor.snapshot import Holder, Snapshot
 from .attach import ENDED, REMOTE, STARTING, Attacher
 from .bootstrap import local_pid
 

@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..overview.monitor import Monitor
+from ..monitor.monitor import Monitor
 from .kernels import shared_age
 
 _DEVICE_GAUGES = (

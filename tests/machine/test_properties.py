@@ -11,7 +11,7 @@ import random
 
 import pytest
 
-from jupyter_gpumem.machine.attribution import attribute
+from jupyter_gpumem.actions import kill
 from jupyter_gpumem.machine.readings import (
     NOTABLE_BYTES,
     Allocators,
@@ -22,8 +22,8 @@ from jupyter_gpumem.machine.readings import (
     Report,
     Viewer,
 )
-from jupyter_gpumem.overview import kill
-from jupyter_gpumem.overview.text import snapshot_text
+from jupyter_gpumem.monitor.holders import attribute
+from jupyter_gpumem.render.text import snapshot_text
 from tests.machine.scenes import checked
 from tests.support import GIB, MIB
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from jupyter_gpumem.machine import stopping, system
+from jupyter_gpumem.machine.processes import signals, system
 from jupyter_gpumem.machine.readings import Process
 from tests.machine.scenes import NOBODY, Place, alive, container, end, holder_of, needs_root
 
@@ -85,9 +85,9 @@ def test_only_the_process_with_the_confirmed_start_time_is_signalled(host, monke
         monkeypatch.delattr(os, "pidfd_open")
     pid = host.job("tell(); rest()")
     start = system.stat(pid).start
-    assert stopping.end([Process(pid, start - 1)]).gone == [pid]
+    assert signals.end([Process(pid, start - 1)]).gone == [pid]
     assert alive(pid)
-    assert stopping.end([Process(pid, start)]) == ([], [], [])
+    assert signals.end([Process(pid, start)]) == ([], [], [])
     assert not alive(pid)
     monkeypatch.undo()
 

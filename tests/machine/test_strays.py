@@ -126,7 +126,7 @@ def test_a_lone_orphan_of_a_shells_job_is_a_stray_once_the_driver_lists_a_job(ho
 
 def test_polls_follow_strays_as_they_come_and_go_and_scan_only_then(host):
     poll = host.watch()
-    poll("setattr(sys.modules['jupyter_gpumem.machine.processes'], 'SCAN_SECONDS', 1e9)")
+    poll("setattr(sys.modules['jupyter_gpumem.machine.processes.scanner'], 'SCAN_SECONDS', 1e9)")
 
     def strays():
         return {tuple(each["pids"]): each["state"] for each in poll()["holders"] if each["stray"]}

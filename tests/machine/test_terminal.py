@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jupyter_gpumem.machine.system import describe
+from jupyter_gpumem.machine.processes.system import describe
 from tests.machine.scenes import alive, holder_of
 from tests.support import CONTEXT, MIB
 

@@ -88,7 +88,7 @@ def test_a_fault_of_our_own_is_logged_once_and_shown(machine, start_server):
         machine,
         f"""
 import os
-from jupyter_gpumem.machine.processes import Scanner
+from jupyter_gpumem.machine.processes.scanner import Scanner
 
 def read(*arguments, _read=Scanner.read, _exists=os.path.exists, **options):
     assert not _exists("{broken}"), "a bug"

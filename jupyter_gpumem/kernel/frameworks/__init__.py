@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import cuda
-from ..reports import Usage
+from ..protocol import Usage
 from ..sizes import known_sum
 from .base import Framework
 from .cupy import CuPy

@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import cuda
-from ..imports import after_import
-from ..reports import APPLIED, NEEDS_RESTART, NOT_APPLIED, PENDING, State, Usage
+from ..protocol import APPLIED, NEEDS_RESTART, NOT_APPLIED, PENDING, State, Usage
 from ..sizes import Limit
+from .imports import after_import
 
 
 class Wanted(NamedTuple):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from .. import cuda
-from ..reports import Usage
+from ..protocol import Usage
 from .base import Block, Framework, inherited
 
 T = TypeVar("T")

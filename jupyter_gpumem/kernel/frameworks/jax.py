@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import cuda
 from ..environment import Override
-from ..reports import NOT_APPLIED, Usage
+from ..protocol import NOT_APPLIED, Usage
 from .base import Block, FixedAtStart, GrowthVariable, message
 
 _BRIDGE = "jax._src.xla_bridge"

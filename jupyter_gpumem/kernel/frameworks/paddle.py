@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import cuda
-from ..reports import APPLIED, NOT_APPLIED, Usage
+from ..protocol import APPLIED, NOT_APPLIED, Usage
 from ..sizes import MIB
 from .base import Block, FixedAtStart, message
 

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import cuda
-from ..reports import APPLIED, Usage
+from ..protocol import APPLIED, Usage
 from ..sizes import MIB, Limit
 from .base import Block, FixedAtStart, GrowthVariable, inherited
 

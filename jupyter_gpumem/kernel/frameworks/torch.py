@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import cuda
-from ..reports import APPLIED, PENDING, Usage
+from ..protocol import APPLIED, PENDING, Usage
 from .base import Block, Framework, inherited, message
 
 _SPARSE_PARTS = {

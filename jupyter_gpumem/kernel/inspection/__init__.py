@@ -1,0 +1,1 @@
+"""Finding what holds the kernel's GPU memory, explaining it and releasing it."""

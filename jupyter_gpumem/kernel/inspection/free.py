@@ -1,0 +1,211 @@
+"""Letting go of memory without losing work.
+
+Each step that touches the user's objects is a function of its own, so that no local variable
+keeps one alive through the collection, or through the traceback of a refusal.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import introspect
+from ..frameworks.base import Framework
+from ..protocol import Kept, Look, Release
+from ..sizes import MIB, format_bytes
+from . import retained
+from .meter import Meter
+from .oom import out_of_memory
+from .search import (
+    BUDGET_SECONDS,
+    LIBRARIES,
+    OUTPUT,
+    TRACEBACK,
+    VARIABLE,
+    Findings,
+    Key,
+    Root,
+    listed,
+    search,
+)
+
+
+class _Deleted(NamedTuple):
+    name: str
+    sizes: dict[Key, int]
+    reference: weakref.ref[Any] | None
+
+
+def trim(frameworks: list[Framework], look: Look) -> Release:
+    """Release the frameworks' caches and nothing else."""
+    return Meter(frameworks, look).release()
+
+
+def free(
+    shell: Any,
+    frameworks: list[Framework],
+    look: Look,
+    names: Sequence[str],
+    *,
+    everything: bool,
+    spared: set[int],
+) -> Release:
+    """`spared` has the ids of the outputs and errors that stay even with `everything`."""
+    if mistake := _mistake(shell, names):
+        raise ValueError(f"{mistake}; nothing was changed")
+    meter = Meter(frameworks, look)
+    notes = _drop_oom_traceback(shell, frameworks)
+    deleted = _delete(shell, frameworks, names) if names else []
+    if deleted:
+        notes.append(f"Deleted {', '.join(each.name for each in deleted)}.")
+    if everything:
+        notes += _drop_history(shell, frameworks, spared)
+    gc.collect()
+    release = meter.release()
+    remaining = _search(shell, frameworks, always=any(each.sizes for each in deleted))
+    notes += _survivors(shell, frameworks, deleted, remaining, meter.no_longer_in_use())
+    release["notes"] = notes + release["notes"] + remaining.notes()
+    release["kept"] = _kept(remaining)
+    return release
+
+
+def pinned_by_traceback(shell: Any, frameworks: list[Framework]) -> int:
+    """The bytes that only an out-of-memory traceback keeps alive, or 0 if not worth a word."""
+    sizes: dict[Key, int] = {}
+    elsewhere: set[Key] = set()
+    for root in _search(shell, frameworks, seconds=0.5).roots:
+        if root.kind == TRACEBACK and out_of_memory(root.value.error, frameworks):
+            sizes.update((key, block.bytes) for key, block in root.blocks.items())
+        else:
+            elsewhere.update(root.blocks)
+    pinned = sum(size for key, size in sizes.items() if key not in elsewhere)
+    return pinned if pinned >= MIB else 0
+
+
+def _search(
+    shell: Any,
+    frameworks: list[Framework],
+    *,
+    always: bool = False,
+    seconds: float = BUDGET_SECONDS,
+) -> Findings:
+    """Search the variables only if there is something to compare them with."""
+    if not always and not (hidden := search(shell, frameworks, {}, seconds=seconds)).roots:
+        return hidden
+    return search(shell, frameworks, seconds=seconds)
+
+
+def _mistake(shell: Any, names: Sequence[str]) -> str | None:
+    known = retained.variables(shell) if names else {}
+    for name in names:
+        if name in known:
+            continue
+        if retained.is_output_name(name):
+            return f"{name} belongs to the output history, which goes with `%gpumem free --all`"
+        close = difflib.get_close_matches(name, list(known)[-1000:], n=1)
+        return f"there is no variable {name!r}" + (f" (did you mean {close[0]}?)" if close else "")
+    return None
+
+
+def _drop_oom_traceback(shell: Any, frameworks: list[Framework]) -> list[str]:
+    failures = [each for each in retained.failures(shell) if out_of_memory(each.error, frameworks)]
+    for failure in failures:
+        retained.forget_failure(shell, failure)
+    return ["Dropped the out-of-memory traceback, so %debug for it is gone."] if failures else []
+
+
+def _delete(shell: Any, frameworks: list[Framework], names: Sequence[str]) -> list[_Deleted]:
+    values = {name: shell.user_ns[name] for name in names}
+    roots = search(shell, frameworks, values, hidden=False).roots
+    deleted = []
+    for name, value in values.items():
+        blocks = [root.blocks for root in roots if root.name == name]
+        sizes = {key: block.bytes for each in blocks for key, block in each.items()}
+        reference = None
+        retained.forget_variable(shell, name)
+        if sizes:
+            retained.forget_outputs(shell, [value])
+            with contextlib.suppress(TypeError):
+                reference = weakref.ref(value)
+        deleted.append(_Deleted(name, sizes, reference))
+    return deleted
+
+
+def _unnamed(findings: Findings) -> list[Root]:
+    """The tracebacks and outputs that hold GPU memory which no variable holds."""
+    named = {key for root in findings.roots if root.kind == VARIABLE for key in root.blocks}
+    return [root for root in findings.roots if not named.issuperset(root.blocks)]
+
+
+def _drop_history(shell: Any, frameworks: list[Framework], spared: set[int]) -> list[str]:
+    dropped = [
+        root
+        for root in _unnamed(_search(shell, frameworks))
+        if id(root.value.error if root.kind == TRACEBACK else root.value) not in spared
+    ]
+    if not dropped:
+        return []
+    retained.forget_outputs(shell, [root.value for root in dropped if root.kind == OUTPUT])
+    failures = [root.value for root in dropped if root.kind == TRACEBACK]
+    for failure in failures:
+        retained.forget_failure(shell, failure)
+    debug = " %debug for the traceback is gone." if failures else ""
+    return [f"Dropped {listed([root.label for root in dropped])}.{debug}"]
+
+
+def _kept(findings: Findings) -> list[Kept]:
+    """All that `everything` would drop. What only shares another's memory is listed with it."""
+    sizes = {root: sum(block.bytes for block in blocks) for root, blocks in findings.owned()}
+    unnamed = _unnamed(findings)
+    labels = {root: [root.label] for root in unnamed if root in sizes}
+    for root in unnamed:
+        if root not in sizes:
+            owner = next(each for each in labels if not root.blocks.keys().isdisjoint(each.blocks))
+            labels[owner].append(root.label)
+    kept = [Kept(label=listed(labels[root]), bytes=sizes[root]) for root in labels]
+    return sorted(kept, key=lambda each: -each["bytes"])
+
+
+def _survivors(
+    shell: Any,
+    frameworks: list[Framework],
+    deleted: list[_Deleted],
+    remaining: Findings,
+    released: int,
+) -> list[str]:
+    """Who still holds what was deleted."""
+    held = {key for root in remaining.roots for key in root.blocks}
+    unheld = {key: size for each in deleted for key, size in each.sizes.items() if key not in held}
+    missing = sum(unheld.values()) - released
+    alive = [each.name for each in deleted if each.reference and each.reference() is not None]
+    roots = remaining.roots
+    if unheld and (alive or missing >= MIB):
+        roots = roots + search(shell, frameworks, _module_variables(), hidden=False).roots
+    notes = []
+    for each in deleted:
+        holders: dict[str, str] = {}
+        for root in roots:
+            if not each.sizes.keys().isdisjoint(root.blocks):
+                holders.setdefault(root.name or root.label, root.label)
+        if holders:
+            notes.append(f"Memory of {each.name} is still held by {listed([*holders.values()])}.")
+        elif each.name in alive:
+            notes.append(f"{each.name} is still held, by a library or a thread.")
+    if missing >= MIB and not notes:
+        notes.append(f"{format_bytes(missing)} of that is still held, by a library or a thread.")
+    return notes
+
+
+def _module_variables() -> dict[str, object]:
+    """The globals of the imported modules, newest first, since the user's own come late."""
+    return {
+        f"{module}.{name}": value
+        for module, names in reversed(introspect.module_globals().items())
+        if module != "__main__" and module.partition(".")[0] not in LIBRARIES
+        for name, value in names.copy().items()
+        if type(name) is str
+    }

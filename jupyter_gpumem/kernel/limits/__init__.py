@@ -1,0 +1,1 @@
+"""The limit, growth and the choice of GPUs."""

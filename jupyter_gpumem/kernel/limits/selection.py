@@ -1,0 +1,184 @@
+"""Which GPUs the kernel uses: `%gpumem use`."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from .. import cuda
+from ..environment import Override
+from ..protocol import APPLIED, NEEDS_RESTART, PENDING, Gpu, Setting, bare
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+ORDER = "CUDA_DEVICE_ORDER"
+_UNNAMED = "whichever GPUs CUDA finds: none can be named, and %gpumem doctor says why"
+
+
+def _initial_environment() -> dict[str, str]:
+    """The environment that the process was started with, where the system remembers it."""
+    try:
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    except OSError:
+        entries = []
+    # setproctitle wipes that memory.
+    return dict(entry.partition("=")[::2] for entry in entries if "=" in entry) or dict(os.environ)
+
+
+def _matches(word: str, gpus: list[Gpu]) -> list[Gpu]:
+    if re.fullmatch("[0-9]+", word):
+        return [gpu for gpu in gpus if gpu["index"] == int(word)]
+    if word.upper().startswith(("GPU-", "MIG-")):
+        return [gpu for gpu in gpus if gpu["uuid"].lower().startswith(word.lower())]
+    if "-" in word[1:]:  # as PyTorch prints it
+        return [gpu for gpu in gpus if bare(gpu["uuid"]).lower().startswith(word.lower())]
+    return []
+
+
+def _in_cuda_order(environment: Mapping[str, str], gpus: list[Gpu]) -> bool:
+    """Whether it names some of the GPUs by CUDA's own numbers, which only cuInit reveals."""
+    return (
+        environment.get(VISIBLE, "").strip()[:1].isdigit()
+        and environment.get(ORDER) != "PCI_BUS_ID"
+        and len(_listed(environment, gpus)) != len(gpus)
+    )
+
+
+def _listed(environment: Mapping[str, str], gpus: list[Gpu]) -> list[Gpu]:
+    """The GPUs that an environment names, if CUDA numbers them as NVML does."""
+    if VISIBLE not in environment:
+        return gpus
+    found: list[Gpu] = []
+    for word in environment[VISIBLE].split(","):
+        matches = _matches(word.strip(), gpus)
+        if not matches:  # a bad entry ends the list
+            break
+        found += matches
+    return found
+
+
+def _with_uuids(uuids: list[str], gpus: list[Gpu]) -> list[Gpu]:
+    return [gpu for uuid in uuids for gpu in gpus if bare(gpu["uuid"]) == uuid]
+
+
+def visible(gpus: list[Gpu]) -> list[Gpu]:
+    """The GPUs that CUDA sees, or would see if it started now."""
+    if cuda.started():
+        return _with_uuids([device.uuid for device in cuda.devices()], gpus)
+    return _listed(os.environ, gpus)
+
+
+def _describe(gpus: list[Gpu]) -> str:
+    return "GPU " + ", ".join(str(gpu["index"]) for gpu in gpus) if gpus else "no GPU"
+
+
+class Choice:
+    """The kernel's choice of GPUs, within those that it was started with."""
+
+    def __init__(self) -> None:
+        self._initial = _initial_environment()
+        self._visible = Override(VISIBLE)
+        self._order = Override(ORDER)
+
+    def use(self, wanted: str | None, gpus: list[Gpu]) -> Setting:
+        """Choose, or with None describe the choice. After cuInit nothing is changed."""
+        word = (wanted or "").strip().lower()
+        chosen = None if wanted is None or word == "off" else self._resolve(wanted, gpus)
+        if not cuda.started():
+            if wanted is not None:
+                self._export(chosen, gpus)
+            summary = f"This kernel will use {self._foreseen(gpus)}."
+            return _answer(summary, PENDING, "takes effect when CUDA starts")
+        current = visible(gpus)
+        unnamed = cuda.devices() and not current
+        summary = f"This kernel uses {_UNNAMED if unnamed else _describe(current)}."
+        if word == "off":
+            unchanged = self._visible.theirs() == os.environ.get(VISIBLE)
+        else:
+            unchanged = chosen is None or (chosen == current and not unnamed)
+        if unchanged:
+            return _answer(summary, APPLIED, "CUDA started with this choice")
+        reason = "CUDA has started, which fixes the choice; restart and run this line first"
+        return _answer(summary, NEEDS_RESTART, reason)
+
+    def _foreseen(self, gpus: list[Gpu]) -> str:
+        if not gpus and os.environ.get(VISIBLE) != "":
+            return _UNNAMED
+        if not _in_cuda_order(os.environ, gpus):
+            return _describe(visible(gpus))
+        if all(os.environ.get(name) == self._initial.get(name) for name in (VISIBLE, ORDER)):
+            return _describe(self._allowed(gpus))
+        return f"{VISIBLE}={os.environ[VISIBLE]}, in CUDA's order, which need not be nvidia-smi's"
+
+    def _resolve(self, wanted: str, gpus: list[Gpu]) -> list[Gpu]:
+        words = wanted.replace(",", " ").split()
+        lowered = [word.lower() for word in words]
+        if lowered == ["none"]:
+            return []
+        if not gpus:
+            raise ValueError("no GPU was found to choose from; %gpumem doctor says why")
+        if not words:
+            raise ValueError("name a GPU, as in 1 or 0,2, or say auto, none or off")
+        allowed = self._allowed(gpus)
+        if lowered == ["auto"]:
+            if not allowed:
+                raise ValueError(f"this kernel was started with no GPU ({VISIBLE})")
+            # Our own memory counts as free, so that the line can be run again.
+            return [max(allowed, key=lambda gpu: (gpu["free"] or 0) + (gpu["own"] or 0))]
+        chosen: list[Gpu] = []
+        for word in words:
+            matches = _matches(word, gpus)
+            if len(matches) > 1:
+                uuids = ", ".join(gpu["uuid"] for gpu in matches)
+                raise ValueError(f"{word!r} fits several devices; name one of {uuids}")
+            if not matches:
+                raise ValueError(
+                    f"there is no GPU {word!r}: choose from {_describe(allowed)}, "
+                    "or give a UUID, auto, none or off"
+                )
+            if matches[0] not in allowed:
+                raise ValueError(
+                    f"GPU {word} is not this kernel's: it was started with {_describe(allowed)}"
+                )
+            if matches[0] not in chosen:  # CUDA hides every GPU if one is named twice
+                chosen += matches
+        return chosen
+
+    def _allowed(self, gpus: list[Gpu]) -> list[Gpu]:
+        if not _in_cuda_order(self._initial, gpus):
+            return _listed(self._initial, gpus)
+        try:
+            child = subprocess.run(
+                [sys.executable, "-I", "-S", cuda.__file__],
+                env=self._initial,
+                capture_output=True,
+                text=True,
+                timeout=30,
+                check=True,
+            )
+        except (OSError, subprocess.SubprocessError) as error:
+            raise ValueError(f"cannot tell which GPUs {VISIBLE} gave this kernel") from error
+        return _with_uuids(child.stdout.split(), gpus)
+
+    def _export(self, chosen: list[Gpu] | None, gpus: list[Gpu]) -> None:
+        # Some libraries reject UUIDs, but with MIG or a lost GPU the numbers no longer line up.
+        numbered = all(
+            gpu["index"] == position and gpu["uuid"].startswith("GPU-")
+            for position, gpu in enumerate(gpus)
+        )
+        names = [str(gpu["index"]) if numbered else gpu["uuid"] for gpu in chosen or ()]
+        self._visible.set(None if chosen is None else ",".join(names))
+        self._order.set("PCI_BUS_ID" if chosen and numbered else None)
+
+
+def _answer(summary: str, state: str, reason: str) -> Setting:
+    return Setting(
+        summary=summary,
+        bytes=None,
+        states=[{"name": "CUDA", "state": state, "reason": reason}],
+        notes=[],
+        warnings=[],
+    )

@@ -1,0 +1,141 @@
+"""The kernel's limit and growth, and a true account of where they hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .. import cuda
+from ..environment import Override
+from ..frameworks import growth_environment, usage_on
+from ..frameworks.base import Framework, Wanted
+from ..protocol import APPLIED, NEEDS_RESTART, NOT_APPLIED, PENDING, Gpu, Setting, bare
+from ..sizes import MIB, Limit, format_bytes, parse_limit
+from . import selection
+
+
+class Settings:
+    def __init__(self, frameworks: list[Framework]) -> None:
+        self.limit: Limit | None = None
+        self._growth: bool | None = None  # None follows the limit
+        self._frameworks = frameworks
+        self._totals: tuple[int, ...] = ()
+        self._growth_variables = [
+            (Override(name), value) for name, value in growth_environment(frameworks).items()
+        ]
+
+    @property
+    def grows(self) -> bool:
+        return self.limit is not None if self._growth is None else self._growth
+
+    def set_limit(self, value: object, gpus: list[Gpu]) -> None:
+        limit = parse_limit(value)
+        largest = max((gpu["total"] or 0 for gpu in selection.visible(gpus)), default=0)
+        if limit and limit.size and 0 < largest < limit.size:
+            has = format_bytes(largest)
+            if has == format_bytes(limit.size):
+                has = f"{largest // MIB} MiB"
+            raise ValueError(f"{value} is more than the GPU has ({has}); for all of it, use 1")
+        self.limit, self._totals = limit, _usable(gpus)
+        self._apply()
+
+    def set_growth(self, growth: bool) -> None:
+        self._growth = growth
+        self._apply()
+
+    def _apply(self) -> None:
+        for variable, value in self._growth_variables:
+            # The user's own variable gives way to `growth on`, but not to growth that is implied.
+            ours = self.grows and (self._growth or variable.theirs() is None)
+            variable.set(value if ours else None)
+        for framework in self._frameworks:
+            framework.configure(Wanted(self.limit, self.grows, self._totals))
+
+    def problem(self) -> str | None:
+        """Why the limit does not hold for a framework in use. Safe on any thread."""
+        states = [each.state() for each in self._frameworks if self.limit and each.imported()]
+        failed = [state for state in states if state["state"] in (NEEDS_RESTART, NOT_APPLIED)]
+        return "; ".join(state["reason"] for state in failed) or None
+
+    def describe_limit(self, gpus: list[Gpu]) -> Setting:
+        limit, states = self.limit, [each.state() for each in self._installed()]
+        growth = f"Growth is {'on' if self.grows else 'off'}."
+        if limit is None:
+            summary = f"No limit. {growth}"
+            return Setting(summary=summary, bytes=None, states=states, notes=[], warnings=[])
+        visible = selection.visible(gpus)
+        totals = [device.total for device in cuda.devices()] or _usable(visible)
+        caps = sorted({limit.bytes_of(total) for total in totals})
+        amount = " or ".join(format_bytes(cap) for cap in caps) or str(limit)
+        if caps and limit.size is None:
+            amount += f" ({limit})"
+        notes = ["The CUDA context, a few hundred MiB, comes on top.", *self._lower_caps(limit)]
+        warnings = [*self._excess(limit, gpus), *self._growth_problems()]
+        loaded = [each.title for each in self._frameworks if each.imported()]
+        if len(loaded) > 1:
+            warnings.append(f"{' and '.join(loaded)} are loaded, and each may take the whole cap.")
+        if not totals and not visible:
+            warnings.append("No GPU is visible to this kernel; %gpumem doctor says why.")
+        return Setting(
+            summary=f"Limit: {amount} per GPU. {growth}",
+            bytes=caps[0] if caps else limit.size,
+            states=states,
+            notes=notes,
+            warnings=warnings,
+        )
+
+    def describe_growth(self) -> Setting:
+        notes, installed = [], self._installed()
+        if self.grows:
+            summary = "Growth is on: frameworks take memory as they need it."
+            if self.limit is None and any(each.package == "jax" for each in installed):
+                notes.append("JAX still stops at 75% of the GPU; %gpumem limit 1 lifts that.")
+        else:
+            summary = "Growth is off: TensorFlow and JAX take their whole share at once."
+        states = [each.growth_state() for each in installed]
+        return Setting(summary=summary, bytes=None, states=states, notes=notes, warnings=[])
+
+    def _installed(self) -> list[Framework]:
+        return [each for each in self._frameworks if each.installed()]
+
+    def _lower_caps(self, limit: Limit) -> Iterator[str]:
+        for device in cuda.contexts():
+            for framework, usage in usage_on(device, self._frameworks).items():
+                if usage["limit"] and usage["limit"] < 0.99 * limit.bytes_of(device.total):
+                    yield f"{framework.title} has a lower cap, {format_bytes(usage['limit'])}."
+
+    def _excess(self, limit: Limit, gpus: list[Gpu]) -> Iterator[str]:
+        driver_figures = {bare(gpu["uuid"]): gpu["own"] for gpu in gpus}
+        for device in cuda.contexts():
+            usages = usage_on(device, self._frameworks)
+            held = {
+                framework.title: (usage["allocated"] or 0) + usage["cached"]
+                for framework, usage in usages.items()
+                if usage["cached"] is not None
+            }
+            uncounted = [usage for usage in usages.values() if usage["cached"] is None]
+            if uncounted or not usages:
+                # The driver's figure includes the context, which a cap in force keeps out of this.
+                rest = (driver_figures.get(device.uuid) or 0) - sum(held.values())
+                most = sum(usage["limit"] or device.total for usage in uncounted) or device.total
+                held["This kernel"] = min(rest, most)
+            for name, size in held.items():
+                if size > limit.bytes_of(device.total):
+                    yield (
+                        f"{name} already holds {format_bytes(size)}, more than the cap. "
+                        "A limit frees nothing: see %gpumem why."
+                    )
+
+    def _growth_problems(self) -> Iterator[str]:
+        for framework in self._installed():
+            growth = framework.growth_state()
+            if (
+                (self.grows or framework.growth_variable)
+                and growth["state"] not in (APPLIED, PENDING)
+                and framework.state()["state"] != NEEDS_RESTART  # which says it already
+            ):
+                yield f"Growth for {framework.title}: {growth['state']} ({growth['reason']})."
+
+
+def _usable(gpus: list[Gpu]) -> tuple[int, ...]:
+    """The totals that CUDA will report."""
+    return tuple(gpu["total"] - (gpu["reserved"] or 0) for gpu in gpus if gpu["total"])

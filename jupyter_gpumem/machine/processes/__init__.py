@@ -1,0 +1,1 @@
+"""Reading the process table, and signalling processes."""

@@ -1,0 +1,1 @@
+"""The outside and inside views, put together in one snapshot."""

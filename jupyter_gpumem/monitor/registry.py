@@ -1,0 +1,51 @@
+"""Notebook names and activity, which each server publishes for kernels and the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..machine.processes import system
+from ..machine.readings import Kernel
+
+_FIELDS = ("id", "name", "pid", "state", "last_activity", "has_session")
+
+
+class Publisher:
+    def __init__(self, folder: Path) -> None:
+        me = system.stat(os.getpid())
+        self._path = folder / f"server-{os.getpid()}-{me.start if me else 0}.json"
+        self._published: list[dict[str, object]] = []
+
+    def publish(self, kernels: Sequence[Kernel]) -> None:
+        entries = [
+            {name: getattr(kernel, name) for name in _FIELDS} for kernel in kernels if kernel.pid
+        ]
+        if entries != self._published or (entries and not self._path.exists()):
+            draft = self._path.with_suffix(".draft")
+            draft.write_text(json.dumps(entries))
+            draft.replace(self._path)
+            self._published = entries
+
+    def withdraw(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+def published_kernels(files: Sequence[Path]) -> list[Kernel]:
+    """The kernels of the other live servers. A killed server's file is removed."""
+    kernels = []
+    for path in files:
+        if not (path.name.startswith("server-") and path.name.endswith(".json")):
+            continue
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            pid, start = map(int, path.stem.split("-")[1:])
+            server = system.stat(pid)
+            if server is None or server.start != start:
+                path.unlink()
+            elif pid != os.getpid():
+                entries = json.loads(path.read_text())
+                kernels += [Kernel(**{name: entry[name] for name in _FIELDS}) for entry in entries]
+    return kernels
