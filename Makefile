@@ -6,13 +6,17 @@ export PATH := $(BIN):$(PATH)
 
 FRONT_END := $(shell find labextension/src labextension/style labextension/schema -type f)
 
-.PHONY: demo test test-frameworks lint bench dev browser
+.PHONY: demo test test-unit test-frameworks lint bench dev browser
 
 demo: dev
 	$(BIN)/python -m scripts.demo $(ARGS)
 
-test: lint browser
-	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "not frameworks" $(ARGS)
+test: lint test-unit browser
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "not frameworks" --ignore tests/unit $(ARGS)
+
+test-unit: dev
+	$(BIN)/pytest -q tests/unit
+	cd labextension && npm test
 
 test-frameworks: dev browser
 	$(BIN)/python -m scripts.environments

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from .notebook.api import free, growth, limit, measure, snapshot, use, watch, why
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["free", "growth", "limit", "measure", "snapshot", "use", "watch", "why"]
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import io
 import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from . import doctor
-from .actions import kill
+from .actions import kill, policy
+from .kernel.commands import COMMANDS
 from .machine.processes.scanner import SHORTEST_INTERVAL
 from .machine.readings import Viewer
 from .monitor.monitor import Monitor
@@ -31,9 +33,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", action="store_true", help="print the snapshot as a line of JSON")
     parser.add_argument("--watch", action="store_true", help="repeat until interrupted")
     commands = parser.add_subparsers(dest="command")
-    kill.add_arguments(commands.add_parser("kill", help="stop holders", allow_abbrev=False))
-    check = commands.add_parser("doctor", help="check the set-up", allow_abbrev=False)
-    check.add_argument("--allocate", action="store_true", help="also allocate in each framework")
+    for name in _COMMANDS:
+        command = COMMANDS[name]
+        command.add_arguments(commands.add_parser(name, help=command.help, allow_abbrev=False))
     return parser
 
 
@@ -58,7 +60,7 @@ def _show(monitor: Monitor, *, as_json: bool, watch: bool) -> int:
         snapshot = monitor.snapshot()
     while True:
         if as_json:
-            _say(json.dumps(snapshot.to_dict()))
+            _say(json.dumps(policy.offer(snapshot).to_dict()))
         else:
             clear = _CLEAR_SCREEN if watch and sys.stdout.isatty() else ""
             _say(clear + snapshot_text(snapshot))
@@ -66,6 +68,18 @@ def _show(monitor: Monitor, *, as_json: bool, watch: bool) -> int:
             return kill.DONE
         time.sleep(_WATCH_SECONDS)
         snapshot = monitor.snapshot()
+
+
+def _doctor(monitor: Monitor, *, allocate: bool) -> int:
+    findings = doctor.diagnose(monitor, allocate=allocate)
+    _say(doctor.report(findings))
+    return kill.FAILED if any(each.level == doctor.PROBLEM for each in findings) else kill.DONE
+
+
+_COMMANDS: dict[str, Callable[..., int]] = {
+    "kill": functools.partial(kill.kill, say=_say, confirm=_confirm),
+    "doctor": _doctor,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,17 +91,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     monitor = Monitor(Viewer(os.getpid()))
     try:
-        if options.command == "doctor":
-            findings = doctor.diagnose(monitor, allocate=options.allocate)
-            _say(doctor.report(findings))
-            return kill.FAILED if any(f.level == doctor.PROBLEM for f in findings) else kill.DONE
-        if options.command == "kill":
-            if options.strays == bool(options.pids):
-                parser.error("kill takes either pids or --strays")
-            confirm = (lambda: True) if options.yes else _confirm
-            pids = options.pids or None
-            return kill.kill(monitor, pids, force=options.force, say=_say, confirm=confirm)
-        return _show(monitor, as_json=options.json, watch=options.watch)
+        if options.command is None:
+            return _show(monitor, as_json=options.json, watch=options.watch)
+        names = [each.name for each in COMMANDS[options.command].arguments]
+        return _COMMANDS[options.command](monitor, **{name: vars(options)[name] for name in names})
+    except ValueError as error:
+        parser.error(str(error))
     except KeyboardInterrupt:
         return kill.DONE if options.watch else kill.FAILED
     except BrokenPipeError:  # the reader has seen enough

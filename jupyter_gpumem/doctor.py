@@ -7,28 +7,33 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import psutil
 
-from . import builds
-from .builds import read
+from .kernel import faults, frameworks
+from .kernel.frameworks.base import Framework
+from .kernel.limits import visible_devices
 from .kernel.sizes import format_bytes
 from .machine.processes import system
 from .machine.readings import DriverReading
 from .monitor.monitor import Monitor
-from .monitor.snapshot import Snapshot
+from .monitor.survey import Survey
 from .render.text import printable
 
-OK, NOTE, PROBLEM = "ok", "note", "problem"
+OK: Final = "ok"
+NOTE: Final = "note"
+PROBLEM: Final = "problem"
 _RAM_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # in cgroups 2 and 1
 
 
 class Finding(NamedTuple):
-    level: str
+    level: Literal["ok", "note", "problem"]
     subject: str
     message: str
     fix: str = ""
@@ -44,10 +49,11 @@ def diagnose(monitor: Monitor, *, allocate: bool = False) -> list[Finding]:
     return [
         _binding(installed),
         *_driver(reading, snapshot),
-        *_visible_devices(reading),
+        _visible_devices(snapshot),
         *_container(),
         *_frameworks(reading, installed, allocate=allocate),
         *_jupyter(),
+        *_faults(snapshot),
     ]
 
 
@@ -79,43 +85,30 @@ def _binding(installed: dict[str, str]) -> Finding:
     return Finding(OK, "pynvml", source)
 
 
-def _driver(reading: DriverReading, snapshot: Snapshot) -> Iterator[Finding]:
+def _driver(reading: DriverReading, snapshot: Survey) -> Iterator[Finding]:
     if reading.version:
         cuda = reading.cuda_version
         supports = f", for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}" if cuda else ""
         yield Finding(OK, "driver", f"the library loads; version {reading.version}{supports}")
     for problem in snapshot.problems:  # each message ends in its fix
-        level = NOTE if problem.code in ("pids-not-ours", "no-sizes") else PROBLEM
-        yield Finding(level, "driver", problem.message)
+        harmless = problem.code in ("pids-not-ours", "no-sizes")
+        yield Finding(NOTE if harmless else PROBLEM, "driver", problem.message)
     for device in snapshot.devices:
         yield Finding(
             PROBLEM if device.error else OK, f"GPU {device.index}", device.error or device.name
         )
 
 
-def _visible_devices(reading: DriverReading) -> Iterator[Finding]:
-    name = "CUDA_VISIBLE_DEVICES"
-    value = os.environ.get(name)
-    if value is None:
-        yield Finding(OK, name, "not set, so every GPU is visible")
-        return
-    words = [word.strip() for word in value.split(",")]
-    numbers = {str(device.index) for device in reading.devices}
-    uuids = [device.uuid or "" for device in reading.devices]
-    bad = [
-        word
-        for word in words
-        if word not in numbers and not (len(word) > 4 and any(u.startswith(word) for u in uuids))
-    ]
-    fix = "unset it, or list GPUs by the numbers or UUIDs of nvidia-smi -L"
-    if words[0] in ("", "-1"):
-        yield Finding(PROBLEM, name, f"{value!r} hides every GPU", fix)
-    elif bad and reading.devices:
-        yield Finding(PROBLEM, name, f"{bad[0]!r} is no GPU here, and ends the list", fix)
-    elif len(set(words)) < len(words):
-        yield Finding(PROBLEM, name, f"{value!r} names a GPU twice, which hides them all", fix)
-    else:
-        yield Finding(OK, name, value)
+def _visible_devices(snapshot: Survey) -> Finding:
+    name = visible_devices.VISIBLE
+    if problem := visible_devices.parse(os.environ, snapshot.gpus_for(os.getpid())).problem:
+        fix = "unset it, or list GPUs by the numbers or UUIDs of nvidia-smi -L"
+        return Finding(PROBLEM, name, problem, fix)
+    return Finding(OK, name, os.environ.get(name, "not set, so every GPU is visible"))
+
+
+def _read(path: Path) -> str:
+    return path.read_text(errors="replace") if os.access(path, os.R_OK) else ""
 
 
 def _container() -> Iterator[Finding]:
@@ -134,7 +127,7 @@ def _container() -> Iterator[Finding]:
     if not system.in_container():
         return
     yield Finding(NOTE, "container", "processes outside it show as unattributed memory")
-    limits = (read(Path("/sys/fs/cgroup", name)).strip() for name in _RAM_LIMITS)
+    limits = (_read(Path("/sys/fs/cgroup", name)).strip() for name in _RAM_LIMITS)
     ram = next((int(limit) for limit in limits if limit.isdigit()), None)
     if ram is not None and ram < psutil.virtual_memory().total:
         message = f"RAM is limited to {format_bytes(ram)}; a kernel that exceeds it just dies"
@@ -147,11 +140,11 @@ def _container() -> Iterator[Finding]:
 def _frameworks(
     reading: DriverReading, installed: dict[str, str], *, allocate: bool
 ) -> Iterator[Finding]:
-    for framework in builds.FRAMEWORKS:
-        title, install = framework.title, framework.install
-        build = builds.build_of(framework.package, installed)
-        if build is None:
+    for framework in frameworks.create():
+        title, install, folder = framework.title, framework.distribution, framework.folder()
+        if folder is None:
             continue
+        build = framework.build(folder, installed)
         supported = (reading.cuda_version or 0) // 1000  # minor versions are compatible
         if not build.gpu:
             yield Finding(PROBLEM, title, "this is a CPU-only build", f"install {install}")
@@ -163,12 +156,44 @@ def _frameworks(
         else:
             yield Finding(OK, title, f"built for CUDA {build.cuda or ''}".strip())
         if allocate:
-            failure = builds.failure_to_allocate(framework)
+            failure = _failure_to_allocate(framework)
             fix = f"mend the findings above, free some GPU memory, or reinstall {install}"
             if failure:
                 yield Finding(PROBLEM, title, f"could not allocate: {failure}", fix)
             else:
                 yield Finding(OK, title, "allocated on the GPU")
+
+
+def _failure_to_allocate(framework: Framework) -> str | None:
+    """Allocate once, in a subprocess that takes no more memory than it needs."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", framework.trial],
+            env=os.environ | frameworks.growth_environment([framework]),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=180,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return "it did not finish in 3 minutes"
+    if child.returncode == 0:
+        return None
+    lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
+    return next((line for line in reversed(lines) if re.match(r"[\w.]+Error\b", line)), lines[-1])
+
+
+def _faults(snapshot: Survey) -> Iterator[Finding]:
+    """The errors of ours that were kept from the cells of this kernel, and of the user's others."""
+    own = faults.latest()
+    yield from (Finding(NOTE, "internal error", text) for text in own)
+    for holder in snapshot.holders:
+        status = None if holder.foreign else snapshot.status_of(holder)
+        for text in status["faults"] if status else ():
+            if not (holder.current and text in own):
+                yield Finding(NOTE, "internal error", f"in {holder.name}, {text}")
 
 
 def _jupyter() -> Iterator[Finding]:
@@ -187,7 +212,7 @@ def _jupyter() -> Iterator[Finding]:
         yield Finding(PROBLEM, "server extension", "not enabled", fix)
 
     folders = map(Path, jupyter_path("labextensions", "jupyter-gpumem"))
-    configs = (read(Path(each, "labconfig", "page_config.json")) for each in jupyter_config_path())
+    configs = (_read(Path(each, "labconfig", "page_config.json")) for each in jupyter_config_path())
     if not any((folder / "package.json").exists() for folder in folders):
         yield Finding(PROBLEM, "lab extension", "not installed", install)
     elif next((each for each in map(_disabled, configs) if each is not None), False):

@@ -1,4 +1,4 @@
-"""One cached virtual environment for each framework, shared by the tests and the demo.
+"""One cached virtual environment for each framework or old release that the tests need.
 
     python scripts/environments.py [NAME ...]
 
@@ -13,12 +13,13 @@ import sys
 from pathlib import Path
 
 _COMMON = ["ipykernel", "anywidget", "ipywidgets", "nvidia-ml-py", "psutil"]
-FRAMEWORKS = {
+ENVIRONMENTS = {
     "torch": ["torch==2.14.1", "numpy"],
     "tensorflow": ["tensorflow"],
     "jax": ["jax", "jax-cuda13-plugin", "jax-cuda13-pjrt"],
     "cupy": ["cupy-cuda13x"],
     "paddle": ["paddlepaddle-gpu", "setuptools"],
+    "oldest-server": ["jupyter_server==2.4.0"],
 }
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-gpumem", "envs")
 
@@ -26,13 +27,13 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyt
 def ready(name: str, requirements: list[str] | None = None) -> Path | None:
     """The environment's interpreter, if it has been set up with these requirements."""
     stamp = _CACHE / name / "requirements.txt"
-    wanted = (requirements or FRAMEWORKS[name]) + _COMMON
+    wanted = (requirements or ENVIRONMENTS[name]) + _COMMON
     matches = stamp.exists() and stamp.read_text().split() == wanted
     return _CACHE / name / "bin" / "python" if matches else None
 
 
 def prepare(name: str, requirements: list[str] | None = None) -> Path:
-    folder, wanted = _CACHE / name, (requirements or FRAMEWORKS[name]) + _COMMON
+    folder, wanted = _CACHE / name, (requirements or ENVIRONMENTS[name]) + _COMMON
     python = folder / "bin" / "python"
     if not ready(name, requirements):
         print(f"Setting up {name} in {folder}", flush=True)
@@ -43,5 +44,5 @@ def prepare(name: str, requirements: list[str] | None = None) -> Path:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or FRAMEWORKS:
+    for each in sys.argv[1:] or ENVIRONMENTS:
         prepare(each)

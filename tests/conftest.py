@@ -58,3 +58,9 @@ def python_with():
         return str(environments.ready(name) or missing(f"no {name}: run make test-frameworks"))
 
     return find
+
+
+@pytest.fixture
+def root():
+    if os.geteuid() != 0:
+        missing("only root can be another user")

@@ -1,15 +1,6 @@
 """The thread that answers for a kernel on a Unix socket, also while a cell runs.
 
-A connection carries one request and its replies, each a line of JSON:
-
-    > {"protocol": 1, "command": "free", "all": false}
-    < {"status": "queued"}               if a cell is running
-    < {"ask": "gpus"}                    each time the command needs the driver's figures
-    > [...]
-    < {"status": "done", "result": ...}  or {"status": "refused", "message": "..."}
-
-The caller supplies the figures so that they are taken right around the work, with no cell
-in between. This thread itself only reads counters; the rest waits its turn on the main thread.
+It only reads counters itself. Commands wait for the main thread. `protocol` has the messages.
 """
 
 from __future__ import annotations
@@ -21,18 +12,25 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from . import faults
+from .cells import Cells
+from .commands import COMMANDS, Result
 from .folder import socket_path
-from .protocol import PROTOCOL, Gpu
+from .protocol import FIGURES_SECONDS, PROTOCOL, REQUEST_SECONDS, Gpu, ReadGpus, Status, encode
 
-if TYPE_CHECKING:
-    from .session import Session
 
-_REQUEST_SECONDS = 1.0
-_ANSWER_SECONDS = 5.0
+class Served(Protocol):
+    cells: Cells
+
+    def status(self) -> Status: ...
+
+    def run(
+        self, name: str, read_gpus: ReadGpus, arguments: Mapping[str, object], waited: bool
+    ) -> Result: ...
 
 
 class _Caller:
@@ -46,21 +44,22 @@ class _Caller:
 
     def send(self, **message: object) -> None:
         with contextlib.suppress(OSError):  # the caller has left
-            self._connection.sendall(json.dumps(message).encode() + b"\n")
+            self._connection.sendall(encode(message))
 
-    def look(self) -> list[Gpu]:
+    def read_gpus(self) -> list[Gpu]:
         self.send(ask="gpus")
         try:
-            return list(self.read(_ANSWER_SECONDS))
+            return list(self.read(FIGURES_SECONDS))
         except (OSError, ValueError):
             return []
 
-    def answer(self, work: Callable[[], object]) -> None:
+    def answer(self, name: str, work: Callable[[], object]) -> None:
         try:
             self.send(status="done", result=work())
         except ValueError as error:
             self.send(status="refused", message=str(error))
         except (Exception, KeyboardInterrupt) as error:  # none of which may reach the kernel's loop
+            faults.record(f"answering {name}", error)
             self.send(status="refused", message=f"the kernel could not do it: {error!r}")
         finally:
             self.close()
@@ -71,7 +70,7 @@ class _Caller:
 
 
 class Agent:
-    def __init__(self, session: Session, folder: Path) -> None:
+    def __init__(self, session: Served, folder: Path) -> None:
         self._session = session
         self._pid = os.getpid()
         self.path = socket_path(folder, self._pid)
@@ -100,31 +99,24 @@ class Agent:
                 time.sleep(1)
                 continue
             try:
-                self._handle(caller, caller.read(_REQUEST_SECONDS))
+                self._handle(caller, caller.read(REQUEST_SECONDS))
             except Exception as error:  # a print from this thread would land in the user's cell
+                faults.record("reading a request", error)
                 caller.send(status="refused", message=f"bad request: {error!r}")
                 caller.close()
 
     def _handle(self, caller: _Caller, request: dict[str, Any]) -> None:
-        session, command = self._session, request["command"]
+        session, cells, name = self._session, self._session.cells, request["command"]
         if request["protocol"] != PROTOCOL:
             raise ValueError("the kernel has another release of jupyter_gpumem than the caller")
-        if command == "status":
-            caller.answer(session.status)
+        if name == "status":
+            caller.answer(name, session.status)
             return
-        ended = session.turns.ended
-        commands: dict[str, Callable[[], object]] = {
-            "why": lambda: session.why(caller.look),
-            # Whoever confirmed `all` had not seen what a cell that ends in between leaves.
-            "free": lambda: session.free(
-                caller.look,
-                everything=request.get("all") is True,
-                spare_last_cell=session.turns.ended != ended,
-            ),
-            "trim": lambda: session.trim(caller.look),
-            "limit": lambda: session.limit(caller.look, request.get("limit")),
-        }
-        work = commands[command]
-        if session.turns.busy:
+        arguments, ended = COMMANDS[name].from_json(request), cells.ended
+
+        def work() -> Result:
+            return session.run(name, caller.read_gpus, arguments, cells.ended != ended)
+
+        if cells.busy:
             caller.send(status="queued")
-        session.turns.submit(lambda: caller.answer(work))
+        cells.submit(lambda: caller.answer(name, work))

@@ -1,4 +1,4 @@
-"""Running work on the kernel's main thread, between cells."""
+"""The one source of cell events, and the queue of work for the main thread between cells."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+
+from . import faults
+from .shell import CellResult, Shell
 
 
 def _called_from(*functions: str) -> bool:
@@ -18,55 +20,66 @@ def _called_from(*functions: str) -> bool:
     return frame is not None
 
 
-def _is_a_whole_cell() -> bool:
-    """IPython's events also come for a cell that another runs, and for a widget's message."""
-    return not _called_from("run_ast_nodes", "handle_msg")
+def _is_nested() -> bool:
+    """IPython's events also come for a cell that another cell runs, and for a widget's message."""
+    return _called_from("run_ast_nodes", "handle_msg")
 
 
-class Turns:
-    """A queue that any thread can add to. Its jobs must not raise."""
-
-    def __init__(self, shell: Any, after_cell: Callable[[], None]) -> None:
-        self.idle_since = time.time()
-        self.ended = 0  # cells
-        self._shell = shell
-        self._after_cell = after_cell
+class Cells:
+    def __init__(self) -> None:
+        self.shell: Shell | None = None
+        self.idle_since = 0.0
+        self.ended = 0  # a count, which includes silent requests
+        # Called around each of the user's cells. Their errors are recorded, and never shown.
+        self.before: list[Callable[[], None]] = []
+        self.after: list[Callable[[CellResult | None], None]] = []
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
-        # The threads that are in a cell: a subshell runs its cells beside the main thread's.
-        self._running = {threading.get_ident()} if _called_from("run_ast_nodes") else set()
-        shell.events.register("pre_execute", self._cell_starts)
-        shell.events.register("post_execute", self._cell_ends)
+        self._running: set[int] = set()  # threads: a subshell runs cells beside the main thread
+
+    def follow(self, shell: Shell) -> None:
+        self.shell, self.idle_since = shell, time.time()
+        if _called_from("run_ast_nodes"):
+            self._running.add(threading.get_ident())
+        shell.events.register("pre_execute", self._execution_starts)
+        shell.events.register("post_execute", self._execution_ends)
+        shell.events.register("pre_run_cell", lambda _: self._notify(self.before))
+        shell.events.register("post_run_cell", lambda result: self._notify(self.after, result))
 
     @property
     def busy(self) -> bool:
-        return bool(self._running)
+        return self.shell is None or bool(self._running)
 
     def submit(self, job: Callable[[], None]) -> None:
+        """Queue a job from any thread. It must not raise."""
         self._jobs.append(job)
         self._wake()
 
     def _wake(self) -> None:
         # The kernel's own event loop, which sends no message and so counts as no activity.
         # A terminal has none, and there the job runs before the next cell.
-        if loop := getattr(getattr(self._shell, "kernel", None), "io_loop", None):
+        if loop := getattr(getattr(self.shell, "kernel", None), "io_loop", None):
             loop.add_callback(self._run_jobs)
 
     def _run_jobs(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            while self._jobs and not self.busy:  # the loop also turns while a cell awaits
+            while self._jobs and not self.busy:  # the loop also runs while a cell awaits
                 self._jobs.popleft()()
 
-    def _cell_starts(self) -> None:
-        if _is_a_whole_cell():
+    def _execution_starts(self) -> None:
+        if not _is_nested():
             self._run_jobs()
             self._running.add(threading.get_ident())
 
-    def _cell_ends(self) -> None:
-        if _is_a_whole_cell():
+    def _execution_ends(self) -> None:
+        if not _is_nested():
             self.ended += 1
             self.idle_since = time.time()
             self._running.discard(threading.get_ident())
-            self._after_cell()
             # Not at once: the kernel holds the cell's result and error until it has replied.
             if self._jobs:
                 self._wake()
+
+    def _notify(self, listeners: list[Callable[..., None]], *arguments: object) -> None:
+        for listener in list(listeners) if listeners and not _is_nested() else ():
+            with faults.contained("following a cell"):
+                listener(*arguments)

@@ -8,13 +8,15 @@ import sys
 import uuid
 from typing import NamedTuple
 
+from .protocol import DeviceKey
+
 _NOT_INITIALIZED = 3
 _library: ctypes.CDLL | None = None
 
 
 class Device(NamedTuple):
     ordinal: int
-    uuid: str  # without NVML's prefix
+    key: DeviceKey
     total: int
     has_context: bool
 
@@ -64,8 +66,8 @@ def devices() -> list[Device]:
             or driver.cuDevicePrimaryCtxGetState(handle, ctypes.byref(flags), ctypes.byref(active))
         )
         if not failed:
-            name = str(uuid.UUID(bytes=raw.raw))
-            found.append(Device(ordinal, name, total.value, bool(active.value)))
+            key = DeviceKey(str(uuid.UUID(bytes=raw.raw)))
+            found.append(Device(ordinal, key, total.value, bool(active.value)))
     return found
 
 
@@ -74,6 +76,7 @@ def contexts() -> list[Device]:
     return [device for device in devices() if device.has_context]
 
 
-if __name__ == "__main__":  # choice.py asks a child process what must not be asked in the kernel
+def print_devices() -> None:
+    """For a child process, which may start CUDA where the kernel must not."""
     start()
-    sys.stdout.write(" ".join(device.uuid for device in devices()))
+    sys.stdout.write(" ".join(device.key for device in devices()))

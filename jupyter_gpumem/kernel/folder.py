@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
@@ -28,3 +29,9 @@ def runtime_folder(path: str | None = None) -> Path:
 
 def socket_path(folder: Path, pid: int) -> Path:
     return folder / f"agent-{pid}.sock"
+
+
+def socket_owner(path: Path) -> int | None:
+    """The pid in the name of an agent's socket; None for any other file."""
+    match = re.fullmatch(r"agent-([0-9]+)\.sock", path.name)
+    return int(match[1]) if match else None

@@ -25,12 +25,24 @@ def read(base: type, name: str, value: object) -> Any:
     return vars(base)[name].__get__(value)
 
 
+def inherited(base: type, name: str, value: object) -> Any:
+    """An attribute as a library's class defines or inherits it, whatever a subclass has."""
+    for owner in base.__mro__:
+        if name in vars(owner):
+            return vars(owner)[name].__get__(value, type(value))
+    raise AttributeError(name)
+
+
 def is_subclass(cls: type, bases: tuple[type, ...]) -> bool:
     return any(type.__subclasscheck__(base, cls) for base in bases)
 
 
 def class_name(value: object) -> str:
     return str.__str__(read(type, "__name__", type(value)))
+
+
+def error_text(error: BaseException) -> str:
+    return " ".join(each for each in read(BaseException, "args", error) if type(each) is str)
 
 
 def package(cls: type) -> str:

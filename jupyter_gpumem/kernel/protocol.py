@@ -1,19 +1,44 @@
 """The plain data that crosses the kernel's boundary, as JSON or in a direct call.
 
 The two sides may be different releases. Add keys freely; any other change needs a new PROTOCOL.
+A connection to the agent carries one request and its replies, each a line of JSON:
+
+    > {"protocol": 1, "command": "free", "all": false}
+    < {"status": "queued"}               if a cell is running
+    < {"ask": "gpus"}                    each time the command needs the driver's figures
+    > [...]
+    < {"status": "done", "result": ...}  or {"status": "refused", "message": "..."}
+
+The caller supplies the figures, so that they are taken with no cell between them and the work.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypedDict
+import json
+from collections.abc import Callable, Iterable
+from typing import Literal, NewType, TypedDict
+
+from .sizes import known_sum
 
 PROTOCOL = 1
 
-APPLIED = "applied"
-PENDING = "pending"
-NEEDS_RESTART = "needs restart"
-NOT_APPLIED = "not applied"
+STATUS_SECONDS = 0.25  # how long a poll waits for the agents
+REQUEST_SECONDS = 1.0  # how long the agent waits for a caller's request
+SNAPSHOT_SECONDS = 6.0  # how long a server waits for a snapshot
+FIGURES_SECONDS = SNAPSHOT_SECONDS + 2  # how long the agent waits for figures from that snapshot
+
+State = Literal["applied", "pending", "needs restart", "not applied"]
+PartKind = Literal["variable", "traceback", "output", "unreachable", "cache", "children", "context"]
+DeviceKey = NewType("DeviceKey", str)
+
+
+def device_key(uuid: str) -> DeviceKey:
+    """NVML's UUID without its GPU- or MIG- prefix, which is how CUDA knows the device."""
+    return DeviceKey(uuid.partition("-")[2])
+
+
+def encode(message: object) -> bytes:
+    return json.dumps(message).encode() + b"\n"
 
 
 class Gpu(TypedDict):
@@ -29,11 +54,15 @@ class Gpu(TypedDict):
 
 
 # Takes a fresh reading from outside. An empty list means that there is none to be had.
-Look = Callable[[], list[Gpu]]
+ReadGpus = Callable[[], list[Gpu]]
 
 
-class Usage(TypedDict):
-    """An allocator's own counters for one GPU."""
+def by_key(gpus: list[Gpu]) -> dict[DeviceKey, Gpu]:
+    return {device_key(gpu["uuid"]): gpu for gpu in gpus}
+
+
+class Counters(TypedDict):
+    """One allocator's own figures for one GPU."""
 
     allocated: int | None
     cached: int | None
@@ -41,22 +70,15 @@ class Usage(TypedDict):
     limit: int | None
 
 
-class State(TypedDict):
-    """Whether a setting holds for one framework, and why."""
-
-    name: str
-    state: str
-    reason: str
-
-
-class Setting(TypedDict):
-    """The answer to limit, growth and use."""
-
-    summary: str
-    bytes: int | None
-    states: list[State]
-    notes: list[str]
-    warnings: list[str]
+def combined(allocators: Iterable[Counters]) -> Counters:
+    """Several allocators' counters as one. A figure that any of them lacks is unknown."""
+    each = list(allocators)
+    return Counters(
+        allocated=known_sum([counters["allocated"] for counters in each]),
+        cached=known_sum([counters["cached"] for counters in each]),
+        peak=each[0]["peak"] if len(each) == 1 else None,  # peaks do not add
+        limit=known_sum([counters["limit"] for counters in each]),
+    )
 
 
 class Status(TypedDict):
@@ -65,15 +87,36 @@ class Status(TypedDict):
     pid: int
     busy: bool
     idle_since: float
-    devices: dict[str, Usage]  # the GPUs with a context, by UUID less its GPU- or MIG- prefix
+    allocators: dict[DeviceKey, dict[str, Counters]]  # for each GPU with a context, by framework
+    devices: dict[DeviceKey, Counters]  # the same combined, which release 0.1.0 reads
     limit: str | None
     limit_problem: str | None
+    commands: list[str]
+    faults: list[str]
+
+
+class FrameworkState(TypedDict):
+    """Whether a setting holds for one framework, and why."""
+
+    name: str
+    state: State
+    reason: str
+
+
+class Setting(TypedDict):
+    """The result of limit, growth and use."""
+
+    summary: str
+    bytes: int | None
+    states: list[FrameworkState]
+    notes: list[str]
+    warnings: list[str]
 
 
 class Part(TypedDict):
     """A share of the kernel's memory on one GPU."""
 
-    kind: str
+    kind: PartKind
     label: str
     bytes: int
     detail: str
@@ -88,7 +131,7 @@ class Breakdown(TypedDict):
 
 
 class Explanation(TypedDict):
-    """The answer to why."""
+    """The result of why."""
 
     devices: list[Breakdown]
     notes: list[str]
@@ -102,7 +145,7 @@ class Kept(TypedDict):
 
 
 class Release(TypedDict):
-    """The answer to free."""
+    """The result of free."""
 
     message: str
     freed: int | None
@@ -120,6 +163,20 @@ class Shortage(TypedDict):
     limit_is_fixed: bool  # so a new one takes a restart
 
 
-def bare(uuid: str) -> str:
-    """Drop the prefix that NVML gives a UUID and CUDA does not."""
-    return uuid.partition("-")[2]
+class _Outcome(TypedDict):
+    status: Literal["done", "queued", "refused"]
+    message: str
+
+
+class Answer(_Outcome, total=False):
+    """What the panel gets for an action. It also has the keys of the command's result."""
+
+    freed: int | None
+    notes: list[str]
+    needs_restart: bool
+    action: str  # with `time`, in the answer to a queued action
+    time: float
+
+
+def refused(message: str) -> Answer:
+    return Answer(status="refused", message=message)

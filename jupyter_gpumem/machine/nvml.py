@@ -5,13 +5,12 @@ from __future__ import annotations
 import ctypes
 import time
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from .processes import system
-from .readings import DeviceReading, DriverReading, Problem
+from .readings import Device, DriverReading, Problem, ProcessList
 
 _UNINITIALIZED, _NOT_SUPPORTED, _INSUFFICIENT_SIZE = 1, 3, 7
 _NO_SIZE = (2**64 - 1, 0)  # some containers get 0
@@ -66,19 +65,16 @@ class _ProcessInfo(ctypes.Structure):
     )
 
 
-@dataclass(frozen=True)
-class _Device:
-    handle: Any
-    index: int
-    uuid: str
-    name: str
-    minor: int | None
+class _Handle(NamedTuple):
+    pointer: object
+    device: Device  # with no figures yet
+    node: str
 
 
 class Driver:
     def __init__(self) -> None:
         self._nvml: Any = None
-        self._devices: dict[int, list[_Device]] = {}  # by index: the GPU, or its MIG instances
+        self._handles: dict[int, list[_Handle]] = {}  # by index: the GPU, or its MIG instances
         self._enumerated: dict[int, float] = {}
         self._version: str | None = None
         self._cuda_version: int | None = None
@@ -91,10 +87,18 @@ class Driver:
             count = self._count()
         except Exception as error:
             return DriverReading(time.time(), problem=_start_problem(error))
-        devices = tuple(reading for index in range(count) for reading in self._read_gpu(index))
+        found = [each for index in range(count) for each in self._read_gpu(index)]
+        devices = tuple(device for device, _ in found)
+        lists = {device.uuid: listed for device, listed in found if device.uuid and listed}
         problem = None if count else Problem("no-gpu", "The NVIDIA driver finds no GPU.")
         return DriverReading(
-            time.time(), devices, problem, self._version, self._cuda_version, self._node_folder
+            time.time(),
+            devices,
+            lists,
+            problem,
+            self._version,
+            self._cuda_version,
+            self._node_folder,
         )
 
     def _count(self) -> int:
@@ -121,64 +125,63 @@ class Driver:
         self._enumerated.clear()
         self._nvml = pynvml
 
-    def _read_gpu(self, index: int) -> list[DeviceReading]:
+    def _read_gpu(self, index: int) -> list[tuple[Device, ProcessList | None]]:
         try:
             if time.monotonic() > self._enumerated.get(index, 0.0):
-                self._devices[index] = self._enumerate(index)
+                self._handles[index] = self._enumerate(index)
                 self._enumerated[index] = time.monotonic() + _ENUMERATE_SECONDS
-            return [self._read_device(device) for device in self._devices[index]]
+            return [self._read_device(handle) for handle in self._handles[index]]
         except Exception as error:
             self._enumerated.pop(index, None)  # MIG handles die with their instance
             reason = _DEVICE_ERRORS.get(_code(error) or 0, f"this GPU cannot be read: {error}")
-            known = self._devices.get(index, [])
-            return [
-                DeviceReading(index, device.uuid, device.name, error=reason) for device in known
-            ] or [DeviceReading(index, error=reason)]
+            known = [handle.device for handle in self._handles.get(index, [])] or [Device(index)]
+            return [(device._replace(error=reason), None) for device in known]
 
-    def _enumerate(self, index: int) -> list[_Device]:
+    def _enumerate(self, index: int) -> list[_Handle]:
         nvml = self._nvml
         gpu = nvml.nvmlDeviceGetHandleByIndex(index)
-        minor = _optional(nvml.nvmlDeviceGetMinorNumber, gpu)
+        node = f"nvidia{_optional(nvml.nvmlDeviceGetMinorNumber, gpu)}"
         instances = []
         if _optional(lambda: nvml.nvmlDeviceGetMigMode(gpu)[0]):
             slots = range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu))  # which may have gaps
             found = (_optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, n) for n in slots)
             instances = [handle for handle in found if handle is not None]
         return [
-            _Device(handle, index, _text(nvml.nvmlDeviceGetUUID(handle)), self._name(handle), minor)
-            for handle in instances or [gpu]
+            _Handle(
+                each, Device(index, _text(nvml.nvmlDeviceGetUUID(each)), self._name(each)), node
+            )
+            for each in instances or [gpu]
         ]
 
-    def _name(self, handle: Any) -> str:
+    def _name(self, handle: object) -> str:
         try:
             return _text(self._nvml.nvmlDeviceGetName(handle))
         except UnicodeDecodeError:
             return "GPU whose name is not UTF-8"
 
-    def _read_device(self, device: _Device) -> DeviceReading:
-        total, reserved, free, shared = self._memory(device.handle)
-        compute, complete = self._processes("nvmlDeviceGetComputeRunningProcesses", device.handle)
-        graphics, _ = self._processes("nvmlDeviceGetGraphicsRunningProcesses", device.handle)
-        mps, _ = self._processes("nvmlDeviceGetMPSComputeRunningProcesses", device.handle)
-        load = _optional(self._nvml.nvmlDeviceGetUtilizationRates, device.handle)
-        return DeviceReading(
-            index=device.index,
-            uuid=device.uuid,
-            name=device.name,
-            minor=device.minor,
+    def _read_device(self, handle: _Handle) -> tuple[Device, ProcessList]:
+        total, reserved, free, shared = self._memory(handle.pointer)
+        compute, complete = self._processes("nvmlDeviceGetComputeRunningProcesses", handle.pointer)
+        graphics, _ = self._processes("nvmlDeviceGetGraphicsRunningProcesses", handle.pointer)
+        mps, _ = self._processes("nvmlDeviceGetMPSComputeRunningProcesses", handle.pointer)
+        load = _optional(self._nvml.nvmlDeviceGetUtilizationRates, handle.pointer)
+        device = handle.device._replace(
             total=total,
             reserved=reserved,
             used=max(0, total - free - (reserved or 0)),  # right whether or not `used` has it
             free=free,
             utilization=None if load is None else load.gpu,
             shared=shared,
-            processes=graphics | mps | compute,  # each list gives a process's whole use
+        )
+        return device, ProcessList(
+            node=handle.node,
+            sizes=graphics | mps | compute,  # each list gives a process's whole use
             complete=complete,
             graphics_only=frozenset(graphics.keys() - compute.keys() - mps.keys()),
             mps=frozenset(mps),
         )
 
-    def _memory(self, handle: Any) -> tuple[int, int | None, int, bool]:
+    def _memory(self, handle: object) -> tuple[int, int | None, int, bool]:
         nvml = self._nvml
         try:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
@@ -194,7 +197,7 @@ class Driver:
         ram = psutil.virtual_memory()
         return ram.total, None, ram.available, True
 
-    def _processes(self, call: str, handle: Any) -> tuple[dict[int, int | None], bool]:
+    def _processes(self, call: str, handle: object) -> tuple[dict[int, int | None], bool]:
         """Sizes by pid, and whether they are all. Early 535 drivers write nonsense for pids.
 
         The binding's own functions ask twice, each time under the driver's lock, fail if the

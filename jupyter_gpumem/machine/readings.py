@@ -4,10 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # Less than this, listed under nobody, is bookkeeping and not a job's memory.
 NOTABLE_BYTES = 256 << 20
+
+ProblemCode = Literal[
+    "no-driver",
+    "no-binding",
+    "no-permission",
+    "no-gpu",
+    "driver-not-loaded",
+    "version-mismatch",
+    "driver-error",
+    "driver-hung",
+    "pids-not-ours",
+    "no-sizes",
+    "runtime-folder",
+    "bad-default-limit",
+    "internal-error",
+]
 
 
 def includes_cuda(nodes: frozenset[str] | None) -> bool:
@@ -17,25 +33,32 @@ def includes_cuda(nodes: frozenset[str] | None) -> bool:
 
 @dataclass(frozen=True)
 class Problem:
-    code: str
+    code: ProblemCode
     message: str
 
 
-@dataclass(frozen=True)
-class DeviceReading:
-    index: int
+class Device(NamedTuple):
+    """A GPU or a MIG instance. Everything outside a kernel knows it by its UUID."""
+
+    index: int  # type: ignore[assignment]  # hides tuple.index, which nobody needs
     uuid: str | None = None
     name: str = "unknown GPU"
-    minor: int | None = None  # the N of /dev/nvidiaN
     total: int | None = None
     reserved: int | None = None
     used: int | None = None
     free: int | None = None
+    unattributed: int | None = None  # known only in a snapshot
     utilization: int | None = None
-    shared: bool = False  # the figures are the system's memory
     error: str | None = None
-    processes: Mapping[int, int | None] = field(default_factory=dict)
-    complete: bool = True  # the list of processes could be read, and was not garbled
+    shared: bool = False  # the figures are the system's memory
+
+
+class ProcessList(NamedTuple):
+    """The processes that the driver lists on one device."""
+
+    node: str  # the device's name in /dev
+    sizes: Mapping[int, int | None]
+    complete: bool = True  # the list could be read, and was not garbled
     graphics_only: frozenset[int] = frozenset()
     mps: frozenset[int] = frozenset()
 
@@ -43,14 +66,18 @@ class DeviceReading:
 @dataclass(frozen=True)
 class DriverReading:
     time: float
-    devices: tuple[DeviceReading, ...] = ()
+    devices: tuple[Device, ...] = ()
+    lists: Mapping[str, ProcessList] = field(default_factory=dict)  # by UUID, if readable
     problem: Problem | None = None
     version: str | None = None
     cuda_version: int | None = None  # 13000 is 13.0
     node_folder: str = "/dev"
 
     def pids(self) -> frozenset[int]:
-        return frozenset().union(*(device.processes for device in self.devices))
+        return frozenset().union(*(each.sizes for each in self.lists.values()))
+
+    def used(self, uuid: str) -> int:
+        return next(device.used or 0 for device in self.devices if device.uuid == uuid)
 
 
 class Process(NamedTuple):
@@ -101,39 +128,6 @@ class ProcessTable:
             process = self.processes[pid]
             yield process
             pid = process.ppid
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A kernel as its server describes it."""
-
-    id: str
-    name: str
-    pid: int | None  # None if it runs on another machine
-    path: str | None = None
-    state: str | None = None
-    last_activity: float | None = None
-    has_session: bool = True  # without one, its name is a placeholder
-    launches: int = 0
-    managed: bool = False  # by the server that is asking
-
-
-@dataclass(frozen=True)
-class Allocators:
-    allocated: int | None = None
-    cached: int | None = None
-    limit: int | None = None
-
-
-@dataclass(frozen=True)
-class Report:
-    """What a kernel says about itself."""
-
-    busy: bool = False
-    idle_since: float | None = None
-    devices: Mapping[str, Allocators] = field(default_factory=dict)  # by UUID, less its prefix
-    limit: str | None = None
-    limit_problem: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,79 +1,92 @@
-"""Asking every kernel's agent for its counters at once."""
+"""The client of the kernels' agents. `kernel.protocol` has the messages and the timeouts."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
-import re
-import selectors
 import socket
-import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
-from ..kernel.protocol import PROTOCOL, Status
+from ..kernel.commands import Result
+from ..kernel.compat import current_status
+from ..kernel.folder import socket_owner
+from ..kernel.protocol import PROTOCOL, STATUS_SECONDS, Gpu, Status, encode
 from ..machine.processes import system
-from ..machine.readings import Allocators, Report
 
-_SECONDS = 0.25
-_REQUEST = json.dumps({"protocol": PROTOCOL, "command": "status"}).encode() + b"\n"
+Progress = Literal["queued", "running"]
 
-
-def as_report(status: Status) -> Report:
-    return Report(
-        busy=status["busy"],
-        idle_since=status["idle_since"],
-        devices={
-            uuid: Allocators(usage["allocated"], usage["cached"], usage["limit"])
-            for uuid, usage in status["devices"].items()
-        },
-        limit=status["limit"],
-        limit_problem=status["limit_problem"],
-    )
+_RETRY_SECONDS = 0.25
 
 
-def poll(files: Sequence[Path], earlier: dict[int, Report]) -> dict[int, Report]:
-    """Each agent's report, by pid. One that a C call keeps from answering keeps its last."""
-    agents = {
-        int(match[1]): path
-        for path in files
-        if (match := re.fullmatch(r"agent-([0-9]+)\.sock", path.name))
-    }
-    if not agents or not hasattr(socket, "AF_UNIX"):
-        return {}
-    reports = {}
-    with contextlib.ExitStack() as resources:
-        selector = resources.enter_context(selectors.DefaultSelector())
-        for pid, path in agents.items():
-            connection = resources.enter_context(socket.socket(socket.AF_UNIX))
-            connection.setblocking(False)
+class AgentError(Exception):
+    """The agent refused a request, or its reply cannot be read."""
+
+
+async def _no_gpus() -> list[Gpu]:
+    return []
+
+
+async def call(
+    path: Path,
+    request: Mapping[str, object],
+    read_gpus: Callable[[], Awaitable[list[Gpu]]] = _no_gpus,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+) -> Result:
+    """Wait for a result, however long the running cell takes. OSError if the kernel ends."""
+    loop, received = asyncio.get_running_loop(), b""
+    with socket.socket(socket.AF_UNIX) as connection:
+        await _connect(connection, path)
+        await loop.sock_sendall(connection, encode({"protocol": PROTOCOL, **request}))
+        while chunk := await loop.sock_recv(connection, 1 << 16):
+            *lines, received = (received + chunk).split(b"\n")
             try:
-                connection.connect(str(path))
-                connection.send(_REQUEST)
-                selector.register(connection, selectors.EVENT_READ, (pid, connection, bytearray()))
-            except BlockingIOError:  # its backlog is full
-                pass
-            except OSError:
-                if system.stat(pid) is None:
-                    path.unlink(missing_ok=True)
-                continue
-            if pid in earlier:
-                reports[pid] = earlier[pid]
-        reports.update(_answers(selector))
-    return reports
+                for reply in map(json.loads, lines):
+                    if "ask" in reply:
+                        on_progress("running")
+                        await loop.sock_sendall(connection, encode(await read_gpus()))
+                    elif reply["status"] == "queued":
+                        on_progress("queued")
+                    elif reply["status"] == "done":
+                        return dict(reply["result"])
+                    else:
+                        raise AgentError(reply["message"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise AgentError(f"The kernel's answer is not readable: {error!r}") from None
+    raise ConnectionResetError
 
 
-def _answers(selector: selectors.BaseSelector) -> dict[int, Report]:
-    answers = {}
-    deadline = time.monotonic() + _SECONDS
-    while selector.get_map() and (left := deadline - time.monotonic()) > 0:
-        for key, _ in selector.select(left):
-            pid, connection, received = key.data
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                chunk = connection.recv(1 << 16)
-                received += chunk
-                if chunk and not received.endswith(b"\n"):
-                    continue
-                answers[pid] = as_report(json.loads(received)["result"])
-            selector.unregister(connection)
-    return answers
+async def _connect(connection: socket.socket, path: Path) -> None:
+    """Polls fill the backlog of an agent behind a long C call. asyncio takes that for success."""
+    connection.setblocking(False)
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return connection.connect(str(path))
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def poll(files: Sequence[Path], earlier: Mapping[int, Status]) -> dict[int, Status]:
+    """Each agent's status, by pid. One that a C call keeps from answering keeps its last."""
+    paths = {pid: path for path in files if (pid := socket_owner(path))}
+    if not paths or not hasattr(socket, "AF_UNIX"):
+        return {}
+    statuses = {pid: earlier[pid] for pid in paths.keys() & earlier.keys()}
+
+    async def ask(pid: int) -> None:
+        try:
+            with contextlib.suppress(AgentError, KeyError):
+                statuses[pid] = current_status(await call(paths[pid], {"command": "status"}))
+        except OSError:
+            statuses.pop(pid, None)
+            if system.stat(pid) is None:
+                paths[pid].unlink(missing_ok=True)
+
+    with contextlib.closing(asyncio.SelectorEventLoop()) as loop:
+        tasks = [loop.create_task(ask(pid)) for pid in paths]
+        loop.run_until_complete(asyncio.wait(tasks, timeout=STATUS_SECONDS))
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks))
+    return statuses

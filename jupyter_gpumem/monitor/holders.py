@@ -1,24 +1,19 @@
-"""From readings to a snapshot in which every byte is accounted for."""
+"""From the readings and the kernels' statuses to a snapshot in which every byte is counted."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
-from ..machine.attribution.driver_pids import Listing, local_sizes, read_listing
-from ..machine.attribution.groups import Census, Group, take_census
+from ..kernel.protocol import Counters, Status, combined, device_key
+from ..kernel.sizes import known_sum
+from ..machine.attribution.driver_pids import DriverPids, local_sizes, match_pids
+from ..machine.attribution.groups import Group, Grouping, group_processes
 from ..machine.attribution.refusals import refusal
-from ..machine.readings import (
-    DeviceReading,
-    DriverReading,
-    Kernel,
-    Problem,
-    ProcessTable,
-    Report,
-    Viewer,
-)
-from .snapshot import OTHER_USER, Device, DeviceUse, Holder, Snapshot
+from ..machine.readings import Device, DriverReading, Problem, ProcessTable, Viewer
+from .registry import Kernel
+from .snapshot import OTHER_USER, DeviceUse, Holder, HolderState
+from .survey import Survey
 
 _PIDS_NOT_OURS = Problem(
     "pids-not-ours",
@@ -37,93 +32,105 @@ def attribute(
     reading: DriverReading,
     table: ProcessTable,
     kernels: Sequence[Kernel],
-    reports: Mapping[int, Report],
+    statuses: Mapping[int, Status],
     viewer: Viewer,
     *,
     now: float,
     stale: bool = False,
-) -> Snapshot:
-    listing = read_listing(reading, table, reports, viewer, stale=stale)
+) -> Survey:
+    # Statuses are taken before the reading, so the driver must know every context in them.
+    counters = {pid: _counters(status, reading) for pid, status in statuses.items()}
+    listed = match_pids(reading, table, counters, viewer, stale=stale)
     by_pid = {kernel.pid: kernel for kernel in kernels if kernel.pid}
-    census, outlines, owner = _outlines(table, listing, frozenset(by_pid), viewer)
-
-    uses: dict[Group, dict[str, DeviceUse]] = {group: {} for group in outlines}
-    sizes = {
-        device.uuid: local_sizes(device, table, listing.users)
-        for device in reading.devices
-        if device.uuid
-    }
-    for uuid, listed in sizes.items():
-        for pid, size in listed.items():
-            held = uses[owner[pid]]
-            held[uuid] = DeviceUse(
-                _sum([held[uuid].bytes, size]) if uuid in held else size, "driver"
-            )
-    inside = {owner[pid]: reports[pid] for pid in sorted(reports, reverse=True) if pid in owner}
+    grouping, outlines, refusals = _outlines(table, listed, frozenset(by_pid), viewer)
+    sizes = {uuid: local_sizes(each, table, listed.users) for uuid, each in reading.lists.items()}
 
     holders = []
     for group, outline in outlines.items():
-        kernel, report, held = by_pid.get(group.root.pid), inside.get(group), uses[group]
-        if report:
-            _add_own_figures(held, report, reading.devices)
-        for gpu in group.suspected_gpus:
-            held.setdefault(gpu.uuid, DeviceUse(None, "unattributed"))
-        if held:
-            total = _sum([use.bytes for use in held.values()])
-        elif (report and report.devices) or not census.holders.isdisjoint(outline.pids):
+        kernel = by_pid.get(group.root.pid)
+        agent = next((pid for pid in outline.pids if pid in statuses), 0)
+        status = statuses.get(agent)
+        uses = _uses(group, outline.pids, sizes, counters.get(agent, {}))
+        if uses:
+            total = known_sum([use.bytes for use in uses.values()])
+        elif (status and status["allocators"]) or not grouping.holders.isdisjoint(outline.pids):
             total = None
         elif _always_shown(outline, kernel, viewer):
-            total = 0 if reading.devices and listing.trusted else None
+            total = 0 if reading.devices and listed.trusted else None
         else:
             continue
-        holder = outline._replace(bytes=total, devices=held)
-        if kernel and not kernel.has_session:  # a notebook's session comes only after the start
-            kernel = replace(kernel, name=group.root.notebook or kernel.name)
-        if kernel or report:
-            holder = _with_kernel(holder, kernel, report, now)
+        holder = outline._replace(bytes=total, devices=uses)
+        if kernel or status:
+            holder = _as_kernel(holder, kernel, status, now, started_as=group.root.notebook)
         holders.append(holder)
     holders += (
-        _elsewhere(kernel, now)
+        _without_process(kernel, now)
         for kernel in kernels
         if kernel.managed and kernel.pid not in table.processes
     )
     holders.sort(key=lambda holder: (-(holder.bytes or 0), holder.name, holder.id))
-    return Snapshot(
+    return Survey(
         time=reading.time,
         stale=stale,
         age=max(0.0, now - reading.time),
-        problems=tuple(_problems(reading, listing)),
-        devices=_devices(reading, holders),
+        problems=tuple(_problems(reading, listed)),
+        devices=tuple(_with_unattributed(device, holders) for device in reading.devices),
         holders=tuple(holders),
-        _census=census,
-        _sizes=sizes,
+        grouping=grouping,
+        groups={outline.id: group for group, outline in outlines.items()},
+        refusals=refusals,
+        sizes=sizes,
+        statuses=statuses,
     )
 
 
-def _sum(figures: list[int | None]) -> int | None:
-    return None if None in figures else sum(filter(None, figures))
+def _counters(status: Status, reading: DriverReading) -> dict[str, Counters]:
+    """A kernel's counters, by the UUID of each readable GPU on which it has a context."""
+    found = ((uuid, status["allocators"].get(device_key(uuid))) for uuid in reading.lists)
+    return {uuid: combined(each.values()) for uuid, each in found if each is not None}
+
+
+def _uses(
+    group: Group,
+    pids: Sequence[int],
+    sizes: Mapping[str, Mapping[int, int | None]],
+    counters: Mapping[str, Counters],
+) -> dict[str, DeviceUse]:
+    uses = {}
+    for uuid, listed in sizes.items():
+        figures = [listed[pid] for pid in pids if pid in listed]
+        if own := counters.get(uuid):
+            size, allocated = known_sum(figures), own["allocated"]
+            inside = allocated, own["cached"], own["limit"]
+            if size is None and allocated is not None:
+                uses[uuid] = DeviceUse(allocated + (own["cached"] or 0), "framework", *inside)
+            else:
+                uses[uuid] = DeviceUse(size, "driver", *inside)
+        elif figures:
+            uses[uuid] = DeviceUse(known_sum(figures), "driver")
+        elif uuid in group.suspected_gpus:
+            uses[uuid] = DeviceUse(None, "unattributed")
+    return uses
 
 
 @functools.lru_cache(maxsize=1)
 def _outlines(
-    table: ProcessTable, listing: Listing, kernels: frozenset[int], viewer: Viewer
-) -> tuple[Census, dict[Group, Holder], dict[int, Group]]:
+    table: ProcessTable, listed: DriverPids, kernels: frozenset[int], viewer: Viewer
+) -> tuple[Grouping, dict[Group, Holder], dict[str, str | None]]:
     """All that does not depend on sizes, and so is the same from one poll to the next."""
-    census = take_census(table, listing, kernels, viewer)
-    owner = {member.pid: group for group in census.groups for member in group.members}
-    return census, {group: _outline(group, census) for group in census.groups}, owner
+    grouping = group_processes(table, listed, kernels, viewer)
+    outlines = {group: _outline(group, grouping) for group in grouping.groups}
+    refusals = {
+        each.id: refusal(grouping, group, group.members) for group, each in outlines.items()
+    }
+    return grouping, outlines, refusals
 
 
-def holder_id(group: Group) -> str:
-    return f"{group.root.pid}-{group.root.start}"
-
-
-def _outline(group: Group, census: Census) -> Holder:
-    root, members = group.root, group.members
-    foreign, reason = census.is_foreign(root), refusal(census, group, members)
+def _outline(group: Group, grouping: Grouping) -> Holder:
+    root, members, foreign = group.root, group.members, grouping.is_foreign(group.root)
     pids = tuple(sorted(member.pid for member in members))
     working = [member.working for member in members]
-    state = "busy" if any(working) else None if None in working else "idle"
+    state: HolderState | None = "busy" if any(working) else None if None in working else "idle"
     name, note = root.name, None
     if group.is_kernel:
         name = f"{OTHER_USER}'s kernel" if foreign else root.notebook or root.name
@@ -137,20 +144,20 @@ def _outline(group: Group, census: Census) -> Holder:
     elif group.suspected_gpus:
         note = "It has the GPU open, and may hold some of the unattributed memory."
     return Holder(
-        id=holder_id(group),
+        id=f"{root.pid}-{root.start}",
         kind="kernel" if group.is_kernel else "process",
         name=name,
         user=root.hub_user or root.user,
         pids=pids,
         state=state,
         stray=None if foreign else group.stray,
-        actions=() if reason else ("stop",),
-        host_bytes=_sum([member.rss for member in members]),
+        host_bytes=known_sum([member.rss for member in members]),
         note=note,
-        unavailable={"stop": reason} if reason else {},
-        detached_pids=tuple(each.pid for each in members if group.is_detached(each, census.table)),
+        detached_pids=tuple(
+            each.pid for each in members if group.is_detached(each, grouping.table)
+        ),
         foreign=foreign,
-        current=census.viewer.is_kernel and census.viewer.pid in pids,
+        current=grouping.viewer.is_kernel and grouping.viewer.pid in pids,
     )
 
 
@@ -161,75 +168,63 @@ def _always_shown(outline: Holder, kernel: Kernel | None, viewer: Viewer) -> boo
     return kernel.managed or not (viewer.is_server or outline.foreign)
 
 
-def _add_own_figures(
-    held: dict[str, DeviceUse], report: Report, devices: Iterable[DeviceReading]
-) -> None:
-    for device in devices:
-        uuid = device.uuid or ""
-        own = report.devices.get(uuid.partition("-")[2])
-        if own is None or device.error:
-            continue
-        size, source = held.get(uuid, DeviceUse(None, "driver"))[:2]
-        if size is None and own.allocated is not None:
-            size, source = own.allocated + (own.cached or 0), "framework"
-        held[uuid] = DeviceUse(size, source, own.allocated, own.cached, own.limit)
-
-
-def _with_kernel(
-    holder: Holder, kernel: Kernel | None, report: Report | None, now: float
+def _as_kernel(
+    holder: Holder,
+    kernel: Kernel | None,
+    status: Status | None,
+    now: float,
+    *,
+    started_as: str | None = None,
 ) -> Holder:
-    state, since = holder.state, None
-    if report:
+    """Add what a kernel's server and its agent say about it."""
+    state, since, limit, problem = holder.state, None, None, None
+    if status:
         # Between cells, a stray's threads and children can still be at work.
-        busy = report.busy or (holder.stray and state == "busy")
-        state, since = "busy" if busy else "idle", report.idle_since
-        holder = holder._replace(limit=report.limit, limit_problem=report.limit_problem)
+        busy = status["busy"] or (holder.stray and state == "busy")
+        state, since = "busy" if busy else "idle", status["idle_since"]
+        limit, problem = status["limit"], status["limit_problem"]
+    name, kernel_id = holder.name, None
     if kernel:
         since = kernel.last_activity or since
-        if kernel.managed or not report or (state == "idle" and kernel.state == "unused"):
+        if kernel.managed or not status or (state == "idle" and kernel.state == "unused"):
             state = kernel.state
-        if not holder.foreign:
-            holder = holder._replace(name=kernel.name, kernel_id=kernel.id)
-        if kernel.managed:
-            holder = holder._replace(path=kernel.path)
-    idle = max(0.0, now - since) if since and state in ("idle", "unused") else None
-    return holder._replace(state=state, idle_seconds=idle)
-
-
-def _elsewhere(kernel: Kernel, now: float) -> Holder:
-    """A managed kernel with no process here: remote, or between two lives."""
-    note = None if kernel.pid else "Remote: it runs on another machine, whose GPUs are not shown."
-    holder = Holder(id=f"{kernel.id}-{kernel.launches}", kind="kernel", name=kernel.name, note=note)
-    return _with_kernel(holder, kernel, None, now)
-
-
-def _devices(reading: DriverReading, holders: list[Holder]) -> tuple[Device, ...]:
-    known = {device.uuid: 0 for device in reading.devices}
-    for holder in holders:
-        for uuid, use in holder.devices.items():
-            known[uuid] += use.bytes or 0
-    return tuple(
-        Device(
-            index=device.index,
-            uuid=device.uuid,
-            name=device.name,
-            total=device.total,
-            reserved=device.reserved,
-            used=device.used,
-            free=device.free,
-            unattributed=None if device.used is None else max(0, device.used - known[device.uuid]),
-            utilization=device.utilization,
-            error=device.error,
-            shared=device.shared,
-        )
-        for device in reading.devices
+        if not holder.foreign:  # a notebook's session comes only after its kernel has started
+            name = kernel.name if kernel.has_session else started_as or kernel.name
+            kernel_id = kernel.id
+        problem = problem if limit else kernel.default_problem
+    return holder._replace(
+        name=name,
+        kernel_id=kernel_id,
+        path=kernel.path if kernel else None,
+        state=state,
+        idle_seconds=max(0.0, now - since) if since and state in ("idle", "unused") else None,
+        limit=limit,
+        limit_problem=problem,
     )
 
 
-def _problems(reading: DriverReading, listing: Listing) -> Iterable[Problem]:
+def _without_process(kernel: Kernel, now: float) -> Holder:
+    """A managed kernel that runs on another machine, or is in the middle of a restart."""
+    note = (
+        "Remote: it runs on another machine, whose GPUs are not shown." if kernel.remote else None
+    )
+    holder = Holder(id=f"{kernel.id}-{kernel.launches}", kind="kernel", name=kernel.name, note=note)
+    return _as_kernel(holder, kernel, None, now)
+
+
+def _with_unattributed(device: Device, holders: list[Holder]) -> Device:
+    if device.uuid is None or device.used is None:
+        return device
+    known = sum(
+        each.devices[device.uuid].bytes or 0 for each in holders if device.uuid in each.devices
+    )
+    return device._replace(unattributed=max(0, device.used - known))
+
+
+def _problems(reading: DriverReading, listed: DriverPids) -> Iterable[Problem]:
     if reading.problem:
         yield reading.problem
-    if not listing.trusted:
+    if not listed.trusted:
         yield _PIDS_NOT_OURS
-    elif any(None in device.processes.values() for device in reading.devices):
+    elif any(None in each.sizes.values() for each in reading.lists.values()):
         yield _NO_SIZES

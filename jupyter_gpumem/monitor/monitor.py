@@ -14,19 +14,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..kernel.folder import VARIABLE, runtime_folder
-from ..kernel.protocol import Gpu
+from ..kernel.protocol import SNAPSHOT_SECONDS, Status
 from ..machine.nvml import Driver
 from ..machine.processes.scanner import Scanner
-from ..machine.readings import DriverReading, Kernel, Problem, Report, Viewer
+from ..machine.readings import DriverReading, Problem, Viewer
 from . import agents, registry
 from .holders import attribute
+from .registry import Kernel
 from .sampler import Sampler
-from .snapshot import Snapshot
+from .survey import Survey
 
 DRIVER_SECONDS = 1.0
-WAKING_SECONDS = 4.0  # without persistence mode, a GPU takes seconds to wake
+_OWN_SECONDS = 2.0  # for the agents and the process table
+WAKING_SECONDS = SNAPSHOT_SECONDS - _OWN_SECONDS  # an idle GPU can take seconds to wake
 TERMINAL_SECONDS = 10.0  # a command may get no second reading, and holds up nothing else
-_OWN_SECONDS = 2.0
 
 _HUNG = Problem(
     "driver-hung",
@@ -39,24 +40,24 @@ class Monitor:
         self,
         viewer: Viewer,
         *,
-        own_report: Callable[[], Report] | None = None,
+        own_status: Callable[[], Status] | None = None,
         log: logging.Logger | None = None,
     ) -> None:
         self.viewer = viewer
         self.managed: Sequence[Kernel] = ()  # a server keeps this current
         self.scanner = Scanner()
-        self._own_report = own_report
+        self._own_status = own_status
         self._log = log
         self._driver = Sampler("gpumem-driver", Driver().read)
         self._snapshots = Sampler("gpumem-snapshot", self._take)
-        self._reports: dict[int, Report] = {}
+        self._statuses: dict[int, Status] = {}
         self._logged: set[str] = set()
         self._thorough = False
         self._born = time.time()
 
     def request(
         self, *, max_age: float = 0.0, thorough: bool = False
-    ) -> tuple[concurrent.futures.Future[Snapshot], float]:
+    ) -> tuple[concurrent.futures.Future[Survey], float]:
         """A snapshot to come, and how long to wait for it. `thorough` rereads all processes."""
         self._thorough |= thorough
         patience = self._snapshots.patience(self._driver_seconds() + _OWN_SECONDS)
@@ -65,16 +66,16 @@ class Monitor:
     def is_recent(self, max_age: float) -> bool:
         return self._snapshots.is_recent(max_age)
 
-    def snapshot(self, *, max_age: float = 0.0, thorough: bool = False) -> Snapshot:
+    def snapshot(self, *, max_age: float = 0.0, thorough: bool = False) -> Survey:
         future, patience = self.request(max_age=max_age, thorough=thorough)
         try:
             return future.result(patience)
         except concurrent.futures.TimeoutError:
             return self.last(stale=True)
 
-    def last(self, *, stale: bool = False) -> Snapshot:
+    def last(self, *, stale: bool = False) -> Survey:
         """The latest snapshot, with its age as of now. This never waits."""
-        last = self._snapshots.last or Snapshot(self._born, stale=True, problems=(_HUNG,))
+        last = self._snapshots.last or Survey(self._born, stale=True, problems=(_HUNG,))
         return replace(last, stale=stale or last.stale, age=max(0.0, time.time() - last.time))
 
     def reading(self) -> tuple[DriverReading, bool]:
@@ -93,7 +94,7 @@ class Monitor:
             return longest
         return min(longest, max(DRIVER_SECONDS, 2 * self._driver.duration))
 
-    def _take(self) -> Snapshot:
+    def _take(self) -> Survey:
         thorough, self._thorough = self._thorough, False
         problems = []
         try:
@@ -102,49 +103,25 @@ class Monitor:
             files = []
             message = f"Kernels cannot be reached: {error}. Set {VARIABLE} to another folder."
             problems.append(Problem("runtime-folder", message))
-        self._reports = agents.poll(files, self._reports)
-        if self._own_report and self.viewer.pid not in self._reports:
-            self._reports[self.viewer.pid] = self._own_report()
+        self._statuses = agents.poll(files, self._statuses)
+        if self._own_status and self.viewer.pid not in self._statuses:
+            self._statuses[self.viewer.pid] = self._own_status()
         reading, stale = self.reading()
         kernels = [*self.managed, *registry.published_kernels(files)]
-        pids = frozenset(kernel.pid for kernel in kernels if kernel.pid).union(self._reports)
+        pids = frozenset(kernel.pid for kernel in kernels if kernel.pid).union(self._statuses)
         table = self.scanner.read(reading, pids, thorough=thorough)
         snapshot = attribute(
-            reading, table, kernels, self._reports, self.viewer, now=time.time(), stale=stale
+            reading, table, kernels, self._statuses, self.viewer, now=time.time(), stale=stale
         )
         if problems:
             snapshot = replace(snapshot, problems=(*snapshot.problems, *problems))
-        self._log_news(snapshot)
+        self._log_new_faults(snapshot)
         return snapshot
 
-    def _log_news(self, snapshot: Snapshot) -> None:
+    def _log_new_faults(self, snapshot: Survey) -> None:
         faults = {problem.message for problem in snapshot.problems}
         faults.update(f"GPU {each.index}: {each.error}" for each in snapshot.devices if each.error)
         if self._log:
             for fault in faults - self._logged:
                 self._log.warning("%s", fault)
         self._logged = faults
-
-
-def gpus_for(snapshot: Snapshot, pid: int) -> list[Gpu]:
-    """The GPUs as the kernel with this pid is told about them."""
-    holder = next((holder for holder in snapshot.holders if pid in holder.pids), None)
-    known = not snapshot.stale and not any(p.code == "pids-not-ours" for p in snapshot.problems)
-    gpus = []
-    for device in snapshot.devices:
-        if device.uuid is None or device.error:
-            continue
-        sizes = snapshot._sizes.get(device.uuid, {})
-        others = set(holder.pids if holder else ()) - {pid}
-        gpus.append(
-            Gpu(
-                uuid=device.uuid,
-                index=device.index,
-                total=device.total,
-                reserved=device.reserved,
-                free=device.free,
-                own=sizes.get(pid, 0) if known else None,
-                children=sum(sizes.get(other) or 0 for other in others),
-            )
-        )
-    return gpus

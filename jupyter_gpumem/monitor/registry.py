@@ -6,12 +6,30 @@ import contextlib
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..machine.processes import system
-from ..machine.readings import Kernel
+from .snapshot import HolderState
 
 _FIELDS = ("id", "name", "pid", "state", "last_activity", "has_session")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel as its server describes it."""
+
+    id: str
+    name: str
+    pid: int | None
+    path: str | None = None
+    state: HolderState | None = None
+    last_activity: float | None = None
+    has_session: bool = True  # without one, its name is a placeholder
+    launches: int = 0
+    managed: bool = False  # by the server that is asking
+    remote: bool = False
+    default_problem: str | None = None  # why the server's default limit was not applied
 
 
 class Publisher:

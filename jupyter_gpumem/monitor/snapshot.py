@@ -3,46 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from ..machine.attribution.groups import Census
-from ..machine.readings import Problem
+from ..machine.readings import Device, Problem
 
 SCHEMA = 1
 OTHER_USER = "another user"
 
-
-class Device(NamedTuple):
-    index: int  # type: ignore[assignment]  # hides tuple.index, which nobody needs
-    uuid: str | None
-    name: str
-    total: int | None
-    reserved: int | None
-    used: int | None
-    free: int | None
-    unattributed: int | None
-    utilization: int | None
-    error: str | None
-    shared: bool
+HolderKind = Literal["kernel", "process"]
+# A kernel of the asking server can also be restarting or dead.
+HolderState = Literal["starting", "busy", "idle", "unused", "detached", "restarting", "dead"]
+# Where a size comes from. Unattributed: it may hold some of what nobody is listed for.
+Source = Literal["driver", "framework", "unattributed"]
 
 
 class DeviceUse(NamedTuple):
     bytes: int | None
-    source: str  # driver, framework, or unattributed if it holds some of what nobody is listed for
+    source: Source
     allocated: int | None = None
     cached: int | None = None
     limit: int | None = None
 
 
 class Holder(NamedTuple):
+    """A kernel or a job, with all its child processes."""
+
     id: str
-    kind: str
+    kind: HolderKind
     name: str
     user: str | None = None
     pids: tuple[int, ...] = ()
     kernel_id: str | None = None
-    state: str | None = None
+    state: HolderState | None = None
     idle_seconds: float | None = None
     stray: str | None = None
     actions: tuple[str, ...] = ()
@@ -58,7 +51,7 @@ class Holder(NamedTuple):
     foreign: bool = False
     current: bool = False  # the kernel that is asking
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return self._asdict() | {
             "pids": list(self.pids),
             "actions": list(self.actions),
@@ -76,11 +69,8 @@ class Snapshot:
     problems: tuple[Problem, ...] = ()
     devices: tuple[Device, ...] = ()
     holders: tuple[Holder, ...] = ()
-    # For the package's own use: who belongs to whom, and the driver's figure by UUID and pid.
-    _census: Census | None = field(default=None, repr=False, compare=False)
-    _sizes: Mapping[str, Mapping[int, int | None]] = field(default_factory=dict, repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "schema": SCHEMA,
             "time": self.time,
@@ -91,9 +81,8 @@ class Snapshot:
             "holders": [holder.to_dict() for holder in self.holders],
         }
 
-
-def find(snapshot: Snapshot, holder_id: str) -> Holder | None:
-    return next((holder for holder in snapshot.holders if holder.id == holder_id), None)
+    def find(self, holder_id: str) -> Holder | None:
+        return next((holder for holder in self.holders if holder.id == holder_id), None)
 
 
 def anonymous(snapshot: Snapshot) -> Snapshot:

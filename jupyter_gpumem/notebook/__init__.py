@@ -1,1 +1,1 @@
-"""The magics, the functions and the widget: thin layers over the kernel and the overview."""
+"""The magics, the functions and the widget: thin layers over the kernel and the monitor."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def snapshot() -> results.Snapshot:
     """Who holds GPU memory now. `.to_dict()` gives the form of `jupyter gpumem --json`."""
-    return results.Snapshot(**vars(local.monitor().snapshot()))
+    return local.snapshot()
 
 
 def limit(amount: float | str | None = None) -> results.Setting:
@@ -23,27 +23,26 @@ def limit(amount: float | str | None = None) -> results.Setting:
     A number is a fraction of the GPU. A string may also be "70%", "8GB" or "off".
     With no argument, show the current state.
     """
-    return results.setting(local.session().limit(local.look, amount))
+    return results.setting(local.run("limit", limit=amount))
 
 
 def growth(on: bool | None = None) -> results.Setting:
-    """Have TensorFlow and JAX take memory as they need it, and not all at once."""
+    """Have the frameworks that take their memory all at once take it as they need it."""
     if on not in (None, True, False):
         raise ValueError(f"growth takes True or False, not {on!r}")
-    return results.setting(local.session().growth(None if on is None else bool(on)))
+    return results.setting(local.run("growth", on=None if on is None else bool(on)))
 
 
 def use(gpus: int | str | Sequence[int | str] | None = None) -> results.Setting:
     """Choose GPUs by nvidia-smi's numbers or by UUID, or with "auto", "none" or "off"."""
     if isinstance(gpus, (list, tuple, range)):
         gpus = ",".join(map(str, gpus)) or "none"
-    return results.setting(local.session().use(local.look, None if gpus is None else str(gpus)))
+    return results.setting(local.run("use", gpus=None if gpus is None else str(gpus)))
 
 
 def why() -> results.Explanation:
     """Split this kernel's GPU memory into parts, and say what releases each."""
-    # Thorough, so that every child process is known.
-    return results.explanation(local.session().why(lambda: local.look(thorough=True)))
+    return results.explanation(local.run("why"))
 
 
 def free(*names: str, all: bool = False) -> results.Release:
@@ -55,7 +54,7 @@ def free(*names: str, all: bool = False) -> results.Release:
     if wrong := [type(name).__name__ for name in names if not isinstance(name, str)]:
         del names  # or this error's traceback would keep the very object alive
         raise ValueError(f'free takes names, as in free("model"), not a {wrong[0]}')
-    return results.release(local.session().free(local.look, names, everything=bool(all)))
+    return results.release(local.run("free", names=names, all=bool(all)))
 
 
 def measure() -> Measurement:

@@ -1,11 +1,11 @@
-"""The subcommands of %gpumem."""
+"""Reading a %gpumem line, by the table of commands, and showing the result."""
 
 from __future__ import annotations
 
 import argparse
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from IPython.core.error import UsageError
@@ -13,6 +13,9 @@ from IPython.display import display
 
 from .. import doctor
 from ..actions import kill
+from ..kernel.arguments import Value
+from ..kernel.commands import COMMANDS, Command
+from ..render.text import printable
 from . import api, local, results
 
 
@@ -24,99 +27,65 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}; %gpumem? shows the usage")
 
 
-def _value(rest: str) -> str | None:
-    """The one argument of a setting, with the quotes or equals sign that people put around it."""
-    if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
-        raise ValueError(f"there is no variable {variable[1]!r}")
-    return rest.removeprefix("=").strip().strip("'\"") if rest else None
-
-
-def _growth(rest: str) -> object:
-    word = _value(rest)
-    choices = {None: None, "on": True, "true": True, "off": False, "false": False}
-    if (word and word.lower()) not in choices:
-        raise ValueError(f"growth takes on or off, not {word!r}")
-    return api.growth(choices[word and word.lower()])
-
-
-def _use(rest: str) -> object:
-    value = _value(rest)
-    return api.use(value and value.strip("[]()"))
-
-
-def _free(rest: str) -> object:
+def _arguments(command: Command, rest: str) -> dict[str, object]:
+    """People put quotes, commas and an equals sign around what they type."""
+    if values := [each for each in command.arguments if isinstance(each, Value)]:
+        if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
+            raise ValueError(f"there is no variable {variable[1]!r}")
+        text = rest.removeprefix("=").strip().strip("'\"")
+        return {values[0].name: values[0].from_text(text)} if rest else {}
     parser = _Parser()
-    parser.add_argument("names", nargs="*")
-    parser.add_argument("--all", action="store_true")
-    options = parser.parse_intermixed_args(rest.replace(",", " ").split())
-    return api.free(*(name.strip("'\"") for name in options.names), all=options.all)
+    command.add_arguments(parser)
+    words = [word.strip("'\"") for word in rest.replace(",", " ").split()]
+    return vars(parser.parse_intermixed_args(words))
 
 
-def _kill(rest: str) -> None:
-    parser = _Parser()
-    kill.add_arguments(parser)
-    options = parser.parse_intermixed_args(rest.replace(",", " ").split())
-    if options.strays == bool(options.pids):
-        parser.error("kill takes either pids or --strays")
-    if options.yes and options.pids:
+def _kill(*, pids: Sequence[int], yes: bool, **options: bool) -> None:
+    if yes and pids:
         raise ValueError(
             "--yes goes only with --strays: when this cell is run again, "
             "the pid may be someone else's"
         )
-    confirm = (lambda: True) if options.yes else kill.ask
-    kill.kill(
-        local.monitor(), options.pids or None, force=options.force, say=print, confirm=confirm
-    )
+    kill.kill(local.monitor(), pids=pids, yes=yes, say=print, confirm=kill.ask, **options)
 
 
-def _doctor(rest: str) -> None:
-    parser = _Parser()
-    parser.add_argument("--allocate", action="store_true")
-    allocate = parser.parse_args(rest.split()).allocate
+def _doctor(*, allocate: bool) -> None:
     print(doctor.report(doctor.diagnose(local.monitor(), allocate=allocate)))
 
 
-def _status() -> object:
-    return results.Snapshot(**vars(local.monitor().snapshot(thorough=True)))
-
-
-def _plain(action: Callable[[], object]) -> Callable[[str], object]:
-    def command(rest: str) -> object:
-        _Parser().parse_args(rest.split())
-        return action()
-
-    return command
-
-
-_COMMANDS: dict[str, Callable[[str], object]] = {
-    "limit": lambda rest: api.limit(_value(rest)),
-    "growth": _growth,
-    "use": _use,
-    "why": _plain(api.why),
-    "free": _free,
-    "watch": _plain(api.watch),
+# The commands that have no `run`, since they need more than the kernel's own package.
+_LOCAL: dict[str, Callable[..., None]] = {
+    "watch": lambda: display(api.watch()),
     "kill": _kill,
     "doctor": _doctor,
 }
 
 
-def _unknown(line: str, word: str) -> str:
-    meant = difflib.get_close_matches(word.lower(), _COMMANDS, n=1)
+def _unknown(line: str, word: str, known: list[str]) -> str:
+    meant = difflib.get_close_matches(word.lower(), known, n=1)
     if meant:
         return f"there is no subcommand {word!r}; did you mean {meant[0]}?"
     if re.match(r"[.\d]", line):
         return f"{line!r} is not a subcommand; did you mean %gpumem limit {line}?"
-    return f"there is no subcommand {word or line!r}; choose from {', '.join(_COMMANDS)}"
+    return f"there is no subcommand {word or line!r}; choose from {', '.join(known)}"
 
 
 def run(line: str) -> None:
     line = line.strip()
-    word = re.split(r"[\s=]", line)[0]
-    if line and word not in _COMMANDS:
-        raise UsageError(_unknown(line, word))
+    name = re.split(r"[\s=]", line)[0]
+    if not line:
+        display(local.snapshot(thorough=True))
+        return
+    known = [name for name, command in COMMANDS.items() if command.usage is not None]
+    if name not in known:
+        raise UsageError(_unknown(line, name, known))
     try:
-        result = _COMMANDS[word](line[len(word) :].strip()) if line else _status()
+        arguments = _arguments(COMMANDS[name], line[len(name) :].strip())
+        if name in _LOCAL:
+            _LOCAL[name](**arguments)
+        elif name in results.VIEWS:
+            display(results.VIEWS[name](local.run(name, **arguments)))
+        else:
+            print(printable(local.run(name, **arguments)["message"]))
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if result is not None:
-        display(result)

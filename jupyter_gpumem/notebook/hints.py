@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..kernel.protocol import Shortage
 from ..kernel.sizes import MIB, format_bytes
-from ..machine.readings import NOTABLE_BYTES
-from ..monitor.snapshot import Device, DeviceUse, Holder, Snapshot, anonymous
+from ..machine.readings import NOTABLE_BYTES, Device
+from ..monitor.snapshot import DeviceUse, Holder, Snapshot, anonymous
 from ..render.text import format_duration, printable
 from . import local
 

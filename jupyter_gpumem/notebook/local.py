@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 
+from ..actions import policy
+from ..kernel import faults
 from ..kernel import session as sessions
+from ..kernel.commands import Result
+from ..kernel.compat import current_status
 from ..kernel.protocol import Gpu
 from ..machine.readings import Viewer
-from ..monitor.agents import as_report
-from ..monitor.monitor import Monitor, gpus_for
+from ..monitor.monitor import Monitor
+from . import results
 
 _monitor: Monitor | None = None
 
@@ -22,9 +26,21 @@ def monitor() -> Monitor:
     if _monitor is None or _monitor.viewer.pid != os.getpid():  # a fork has none of its threads
         own = session()
         viewer = Viewer(os.getpid(), is_kernel=True)
-        _monitor = Monitor(viewer, own_report=lambda: as_report(own.status()))
+        _monitor = Monitor(viewer, own_status=lambda: current_status(own.status()))
     return _monitor
 
 
-def look(*, thorough: bool = False) -> list[Gpu]:
-    return gpus_for(monitor().snapshot(thorough=thorough), os.getpid())
+def snapshot(*, thorough: bool = False) -> results.Snapshot:
+    return results.Snapshot(**vars(policy.offer(monitor().snapshot(thorough=thorough))))
+
+
+def read_gpus(*, thorough: bool = True) -> list[Gpu]:
+    """The driver's figures. Only a thorough reading knows every child process."""
+    with faults.contained("reading the driver's figures"):
+        return monitor().snapshot(thorough=thorough).gpus_for(os.getpid())
+    return []
+
+
+def run(name: str, /, **arguments: object) -> Result:
+    """Run a command of the table in this kernel."""
+    return session().run(name, read_gpus, arguments)

@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import sys
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 from traitlets import Bool
 
 from ..kernel import session
+from ..kernel.commands import COMMANDS
+from ..kernel.shell import CellResult
+
+
+def _help() -> str:
+    rows = [
+        ("%gpumem", "who holds GPU memory"),
+        *(
+            (f"%gpumem {each.name} {each.usage}", each.help)
+            for each in COMMANDS.values()
+            if each.usage is not None
+        ),
+        ("%%gpumem", "a cell's change and peak"),
+    ]
+    table = "\n".join(f"  {usage:<33} {text}" for usage, text in rows)
+    return f"See, explain, limit and free GPU memory.\n\n::\n\n{table}"
 
 
 @magics_class
@@ -25,21 +40,6 @@ class GpumemMagics(Magics):
     @no_var_expand
     @line_cell_magic
     def gpumem(self, line: str, cell: str | None = None) -> object:
-        """See, explain, limit and free GPU memory.
-
-        ::
-
-          %gpumem                          who holds GPU memory
-          %gpumem watch                    the same, live and with buttons
-          %gpumem limit [0.7|70%|8GB|off]  cap each framework on each GPU
-          %gpumem growth [on|off]          take memory on demand
-          %gpumem use [1|0,2|auto|none]    choose the GPUs
-          %gpumem why                      what holds this kernel's memory
-          %gpumem free [--all] [NAME ...]  give it back
-          %gpumem kill PID ... | --strays  stop other holders
-          %gpumem doctor [--allocate]      check the set-up
-          %%gpumem                         a cell's change and peak
-        """
         __tracebackhide__ = True
         from . import api, commands
 
@@ -56,6 +56,8 @@ class GpumemMagics(Magics):
         finally:
             display(measurement)
 
+    gpumem.__doc__ = _help()
+
     def _execute(self, cell: str) -> object:
         """Run a cell and return its value. Unlike run_cell, this lets its error fail the cell."""
         __tracebackhide__ = True
@@ -71,10 +73,10 @@ class GpumemMagics(Magics):
         result = eval(value, shell.user_global_ns, shell.user_ns)
         return None if shell.displayhook.semicolon_at_end_of_expression(source) else result
 
-    def note_failure(self, _info: object = None) -> None:
+    def note_failure(self) -> None:
         self._known_error = id(getattr(sys, "last_value", None))
 
-    def explain_failure(self, result: ExecutionResult | None) -> None:
+    def explain_failure(self, result: CellResult | None) -> None:
         error = result.error_in_exec if result else None
         shown = getattr(sys, "last_value", None)
         if error is None and id(shown) != self._known_error:
@@ -82,29 +84,29 @@ class GpumemMagics(Magics):
         self.note_failure()
         if error is None or not self.hints:
             return
-        with contextlib.suppress(Exception):  # a fault of ours must not bury the user's error
-            if shortage := session.current()[0].shortage(error):
-                from .hints import hint
+        if shortage := session.current()[0].shortage(error):
+            from .hints import hint
 
-                print(hint(shortage))
+            print(hint(shortage))
 
 
 def load(shell: InteractiveShell) -> None:
     unload(shell)
-    session.current()
+    cells = session.current()[0].cells
     magics = GpumemMagics(shell)
     shell.register_magics(magics)
     magics.note_failure()
-    shell.events.register("pre_run_cell", magics.note_failure)
-    shell.events.register("post_run_cell", magics.explain_failure)
+    cells.before.append(magics.note_failure)
+    cells.after.append(magics.explain_failure)
 
 
 def unload(shell: Any) -> None:
     """Remove the magics and the hint. Limits stay, and so does the agent, which the panel uses."""
     magics = shell.magics_manager.registry.pop(GpumemMagics.__name__, None)
     if magics is not None:
-        shell.events.unregister("pre_run_cell", magics.note_failure)
-        shell.events.unregister("post_run_cell", magics.explain_failure)
+        cells = session.current()[0].cells
+        cells.before.remove(magics.note_failure)
+        cells.after.remove(magics.explain_failure)
         shell.configurables.remove(magics)
         for table in shell.magics_manager.magics.values():
             table.pop("gpumem", None)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 
-from ..kernel.protocol import Gpu, Usage, bare
+from ..kernel.protocol import Counters, DeviceKey, Gpu, by_key
 from ..kernel.sizes import format_bytes, known_sum
 from . import local
 
 _SAMPLE_SECONDS = 0.01
-_UNTOUCHED = Usage(allocated=0, cached=0, peak=0, limit=None)
+_UNTOUCHED = Counters(allocated=0, cached=0, peak=0, limit=None)
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Measurement:
 
     def __enter__(self) -> Measurement:
         self._session = local.session()
-        self._gpus = local.look()
-        self._highest: dict[str, int] = {}
+        self._gpus = by_key(local.read_gpus(thorough=False))
+        self._highest: dict[DeviceKey, int] = {}
         self._before = self._sample()
         self._done.clear()
         self._sampler = threading.Thread(target=self._follow, name="gpumem-measure", daemon=True)
@@ -69,32 +69,31 @@ class Measurement:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._sampler.join()
-        gpus = local.look()
-        self.devices = [self._result(uuid, usage, gpus) for uuid, usage in self._sample().items()]
+        gpus = by_key(local.read_gpus(thorough=False))
+        self.devices = [self._result(key, usage, gpus) for key, usage in self._sample().items()]
 
     def _follow(self) -> None:
         while not self._done.wait(_SAMPLE_SECONDS):
             self._sample()
 
-    def _sample(self) -> dict[str, Usage]:
+    def _sample(self) -> dict[DeviceKey, Counters]:
         usages = self._session.usage()
-        for uuid, usage in usages.items():
-            self._highest[uuid] = max(self._highest.get(uuid, 0), usage["allocated"] or 0)
+        for key, usage in usages.items():
+            self._highest[key] = max(self._highest.get(key, 0), usage["allocated"] or 0)
         return usages
 
-    def _result(self, uuid: str, after: Usage, gpus: list[Gpu]) -> DeviceMeasurement:
-        before = self._before.get(uuid, _UNTOUCHED)
-        then, now = (
-            next((gpu for gpu in reading if bare(gpu["uuid"]) == uuid), None)
-            for reading in (self._gpus, gpus)
-        )
+    def _result(
+        self, key: DeviceKey, after: Counters, gpus: dict[DeviceKey, Gpu]
+    ) -> DeviceMeasurement:
+        before = self._before.get(key, _UNTOUCHED)
+        then, now = self._gpus.get(key), gpus.get(key)
         index, driver_change = now["index"] if now else None, None
         if then and now and then["own"] is not None and now["own"] is not None:
             driver_change = now["own"] - then["own"]
         if after["allocated"] is None:
             return DeviceMeasurement(index, None, None, False, driver_change)
         # A new maximum is exact, unless the code reset the counter after a higher one.
-        counted, sampled = after["peak"] or 0, self._highest[uuid]
+        counted, sampled = after["peak"] or 0, self._highest[key]
         exact = counted > (before["peak"] or 0) and counted >= sampled
         if counted < (before["peak"] or 0):  # the code reset it, so it is this block's at least
             sampled = max(sampled, counted)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from ..kernel import protocol
+from ..kernel.commands import Result
+from ..kernel.protocol import PartKind, State
 from ..kernel.sizes import format_bytes
 from ..monitor import snapshot
 from ..render import html, text
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound="DataclassInstance")
 
 
-def _pick(cls: type[T], data: Mapping[str, Any], **converted: object) -> T:
-    """A result from a report, which a newer kernel may have given more keys."""
+def _pick(cls: type[T], data: Result, **converted: object) -> T:
+    """A result from plain data, which a newer kernel may have given more keys."""
     return cls(**{field.name: data[field.name] for field in fields(cls)} | converted)
 
 
@@ -37,7 +38,7 @@ class Snapshot(snapshot.Snapshot):
 class Setting:
     summary: str
     bytes: int | None
-    states: dict[str, str]  # by framework: applied, pending, needs restart or not applied
+    states: dict[str, State]  # by framework
     reasons: dict[str, str]
     notes: list[str]
     warnings: list[str]
@@ -50,15 +51,15 @@ class Setting:
         return text.table([self.summary, *states, *self.notes, *warnings], [])
 
 
-def setting(report: protocol.Setting) -> Setting:
-    states = {each["name"]: each["state"] for each in report["states"]}
-    reasons = {each["name"]: each["reason"] for each in report["states"]}
-    return _pick(Setting, {**report, "states": states, "reasons": reasons})
+def setting(result: Result) -> Setting:
+    states = {each["name"]: each["state"] for each in result["states"]}
+    reasons = {each["name"]: each["reason"] for each in result["states"]}
+    return _pick(Setting, {**result, "states": states, "reasons": reasons})
 
 
 @dataclass(frozen=True)
 class Part:
-    kind: str  # variable, traceback, output, unreachable, cache, children or context
+    kind: PartKind
     label: str
     bytes: int
     detail: str
@@ -104,12 +105,12 @@ class Explanation:
         return html.table([], self._sections(), self.notes)
 
 
-def explanation(report: protocol.Explanation) -> Explanation:
+def explanation(result: Result) -> Explanation:
     devices = [
         _pick(Breakdown, device, parts=[_pick(Part, part) for part in device["parts"]])
-        for device in report["devices"]
+        for device in result["devices"]
     ]
-    return _pick(Explanation, report, devices=devices)
+    return _pick(Explanation, result, devices=devices)
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,8 +131,18 @@ class Release:
         return text.table(lines, [text.Section(title, "", rows)] if rows else [])
 
 
-def release(report: protocol.Release) -> Release:
+def release(result: Result) -> Release:
     kept: dict[str, int] = {}
-    for each in report["kept"]:
+    for each in result["kept"]:
         kept[each["label"]] = kept.get(each["label"], 0) + each["bytes"]
-    return _pick(Release, report, kept=kept)
+    return _pick(Release, result, kept=kept)
+
+
+# How the magic shows a command's result. For a command that is not here, it prints the message.
+VIEWS: dict[str, Callable[[Result], object]] = {
+    "limit": setting,
+    "growth": setting,
+    "use": setting,
+    "why": explanation,
+    "free": release,
+}

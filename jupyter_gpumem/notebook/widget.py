@@ -1,13 +1,12 @@
 """The live widget.
 
 Its view talks to the server extension where there is one. Otherwise it sends the same requests
-over the comm, and the kernel sends pictures while cells run. Never on a timer while it is idle:
+over the comm, and the kernel sends snapshots while cells run. Never on a timer while it is idle:
 each message counts as activity, and would keep it from being culled.
 """
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from pathlib import Path
@@ -15,16 +14,21 @@ from typing import Any
 
 import anywidget
 import traitlets
-from IPython.core.getipython import get_ipython
 
-from ..actions import kill
-from ..actions.answers import AGENT_ACTIONS, from_agent
-from ..monitor.snapshot import Holder, anonymous, find
-from . import api, local
+from ..actions import policy
+from ..actions.stop import RefusedError, stop_confirmed
+from ..kernel import faults
+from ..kernel.commands import COMMANDS
+from ..kernel.protocol import Answer, refused
+from ..monitor.snapshot import anonymous
+from . import local
 
 # JupyterLab shows this type as the widget while its kernel lives, and as the table afterwards.
 MIME_TYPE = "application/vnd.jupyter-gpumem.watch+json"
 _PUSH_SECONDS = 1.0
+_CALLER = policy.Caller(
+    access=lambda holder: policy.Access() if holder.current else None, signals_live_kernels=False
+)
 
 
 class _Feed:
@@ -36,29 +40,29 @@ class _Feed:
         self._thread: threading.Thread | None = None
 
     def follow(self, widget: Watch, *, on: bool) -> None:
-        shell = get_ipython()
-        if not on or getattr(shell, "kernel", None) is None:
+        cells = local.session().cells
+        if not on or getattr(cells.shell, "kernel", None) is None:
             self._widgets.discard(widget)
             return
         self._widgets.add(widget)
-        if shell and self._thread is None:
-            shell.events.register("pre_run_cell", lambda _: self._wake.set())
+        if self._thread is None:
+            cells.before.append(self._wake.set)
             self._wake.set()
             self._thread = threading.Thread(target=self._push, name="gpumem-widget", daemon=True)
             self._thread.start()
 
     def _push(self) -> None:
-        turns = local.session().turns
+        cells = local.session().cells
         while self._wake.wait():
             time.sleep(_PUSH_SECONDS)
             self._wake.clear()
-            if turns.busy:
+            if cells.busy:
                 self._wake.set()
-            with contextlib.suppress(Exception):  # it would be printed into the user's cell
+            with faults.contained("updating the widget"):
                 widgets = [widget for widget in list(self._widgets) if widget.comm]
-                picture = _picture() if widgets else {}
+                snapshot = _take_snapshot() if widgets else {}
                 for widget in widgets:
-                    widget._snapshot = picture
+                    widget._snapshot = snapshot
 
 
 _feed = _Feed()
@@ -72,60 +76,46 @@ class Watch(anywidget.AnyWidget):
     _snapshot = traitlets.Dict().tag(sync=True)
 
     def __init__(self) -> None:
-        super().__init__(_snapshot=_picture())
+        super().__init__(_snapshot=_take_snapshot())
         self.on_msg(self._answer)
         # From the start, since a view can say that it has a server only once the cells have run.
         _feed.follow(self, on=True)
 
     def __repr__(self) -> str:
-        return repr(api.snapshot())
+        return repr(local.snapshot())
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        snapshot = api.snapshot()
+        snapshot = local.snapshot()
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         static = {"text/plain": repr(snapshot), "text/html": snapshot._repr_html_(), MIME_TYPE: {}}
         return data | static, metadata
 
     def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
-        if request["action"] == "follow":
-            _feed.follow(self, on=request["body"]["on"])
+        action, body = request["action"], request.get("body", {})
+        reply: object
+        if action == "follow":
+            _feed.follow(self, on=body["on"])
         try:
-            reply = _respond(request)
-        except (ValueError, kill.RefusedError) as error:
-            reply = {"status": "refused", "message": str(error)}
+            if action in COMMANDS:
+                reply = _act(request["holder"], action, body)
+            else:
+                reply = _take_snapshot(thorough=body.get("fresh") is True)
+        except (ValueError, RefusedError) as error:
+            reply = refused(str(error))
         self.send({"id": request["id"], "reply": reply})
 
 
-def _picture(*, thorough: bool = False) -> dict[str, Any]:
-    snapshot = anonymous(local.monitor().snapshot(thorough=thorough))
-    holders = [_as_seen_over_the_comm(holder).to_dict() for holder in snapshot.holders]
-    return snapshot.to_dict() | {"holders": holders}
+def _take_snapshot(*, thorough: bool = False) -> dict[str, object]:
+    return anonymous(policy.offer(local.monitor().snapshot(thorough=thorough), _CALLER)).to_dict()
 
 
-def _as_seen_over_the_comm(holder: Holder) -> Holder:
-    if holder.current:
-        return holder._replace(actions=AGENT_ACTIONS)
-    if holder.kind == "kernel" and not holder.stray and "stop" in holder.actions:
-        reason = "its server would start it again; shut it down from its notebook"
-        return holder._replace(actions=(), unavailable={"stop": reason})
-    return holder
-
-
-def _respond(request: dict[str, Any]) -> dict[str, Any]:
-    action, body = request["action"], request.get("body", {})
-    if action in ("snapshot", "follow"):
-        return _picture(thorough=body.get("fresh") is True)
-    holder = find(local.monitor().snapshot(), request["holder"])
-    if holder is None or action not in _as_seen_over_the_comm(holder).actions:
-        raise kill.RefusedError("that holder is gone, or is not this kernel's to change")
-    if action == "stop":
-        bulk = body.get("bulk") is True
-        return kill.stop_confirmed(local.monitor(), holder.id, body["pids"], bulk=bulk).to_dict()
-    session = local.session()
-    if session.turns.busy:  # a subshell, or a cell that awaits
-        raise kill.RefusedError("the kernel is busy; try again when the cell ends")
-    if action == "free":
-        return from_agent(session.free(local.look, everything=body.get("all") is True))
-    if action == "limit":
-        return from_agent(session.limit(local.look, body["limit"]))
-    return from_agent(session.why(local.look))
+def _act(holder_id: str, action: str, body: dict[str, object]) -> Answer:
+    command, survey = COMMANDS[action], local.monitor().snapshot()
+    arguments, holder = command.from_json(body), survey.find(holder_id)
+    if holder is None or policy.refusal(survey, holder, _CALLER, action):
+        raise RefusedError("that holder is gone, or is not this kernel's to change")
+    if command.run is None:  # the policy offers no restart here
+        return stop_confirmed(local.monitor(), holder.id, **arguments)
+    if local.session().cells.busy:  # a subshell, or a cell that awaits
+        raise RefusedError("the kernel is busy; try again when the cell ends")
+    return command.answer(local.run(action, **arguments))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..kernel.sizes import format_bytes
-from ..monitor.snapshot import Device, DeviceUse, Holder, Snapshot
+from ..machine.readings import Device
+from ..monitor.snapshot import DeviceUse, Holder, Snapshot
 
 
 class Row(NamedTuple):

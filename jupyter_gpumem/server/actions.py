@@ -4,34 +4,41 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jupyter_core.utils import ensure_async
 
-from ..actions import kill
-from ..kernel.protocol import Gpu
-from ..monitor.monitor import gpus_for
+from ..actions import stop
+from ..kernel.commands import Command
+from ..kernel.folder import socket_owner
+from ..kernel.protocol import Answer, Gpu, refused
+from ..monitor import agents
 from ..monitor.snapshot import Holder, Snapshot
-from . import client
+from ..monitor.survey import Survey
 from .kernels import ManagedKernels
-
-Answer = dict[str, Any]
 
 _SILENT_SECONDS = 1.0  # a busy kernel's agent that says nothing for this long is behind a C call
 _RUNNING_SECONDS = 30.0
-_QUEUED = {"status": "queued", "message": "Queued until the running cell ends."}
+_QUEUED = Answer(status="queued", message="Queued until the running cell ends.")
+_ENDED = refused("The kernel ended before it could do this.")
+
+
+class _Request(NamedTuple):
+    arguments: Mapping[str, object]
+    task: asyncio.Task[Answer]
 
 
 def _together(answers: list[Answer]) -> Answer:
     """Several outcomes as one, so that a queued Limit does not hide what a queued Free got back."""
-    return {key: value for answer in answers for key, value in answer.items()} | {
-        "status": "done" if all(each["status"] == "done" for each in answers) else "refused",
-        "message": " ".join(answer["message"] for answer in answers),
-        "notes": [note for answer in answers for note in answer.get("notes", [])],
-        "needs_restart": any(answer.get("needs_restart") for answer in answers),
-    }
+    merged = Answer(status="done", message="")
+    for answer in answers:
+        merged.update(answer)
+    merged["status"] = "done" if all(each["status"] == "done" for each in answers) else "refused"
+    merged["message"] = " ".join(answer["message"] for answer in answers)
+    merged["notes"] = [note for answer in answers for note in answer.get("notes", [])]
+    merged["needs_restart"] = any(answer.get("needs_restart") for answer in answers)
+    return merged
 
 
 class Actions:
@@ -39,9 +46,14 @@ class Actions:
         self.kernels = kernels
         self._manager = server.kernel_manager
         self._sessions = server.session_manager
-        self._pending: dict[tuple[str, str], asyncio.Task[Answer]] = {}
-        self._batches: dict[str, dict[str, asyncio.Task[Answer]]] = {}  # by holder and command
+        self._latest: dict[tuple[str, str], _Request] = {}  # by holder and command
+        self._batches: dict[str, dict[str, asyncio.Task[Answer]]] = {}  # the same, if queued
         self._deferred: dict[str, Answer] = {}
+        # The commands that have no `run`, since they act on the kernel from outside.
+        self._own: dict[str, Callable[..., Awaitable[Answer]]] = {
+            "stop": self._stop,
+            "restart": self._restart,
+        }
 
     def deferred(self, snapshot: Snapshot) -> dict[str, Answer]:
         """By holder, the state or outcome of its last queued action."""
@@ -49,34 +61,39 @@ class Actions:
         self._deferred = {id_: answer for id_, answer in self._deferred.items() if id_ in ids}
         return self._deferred
 
-    async def run(self, holder: Holder, command: str, **arguments: object) -> Answer:
+    async def run(self, holder: Holder, command: Command, arguments: Mapping[str, Any]) -> Answer:
+        if command.run:
+            return await self._send(holder, command, arguments)
+        if not set(holder.pids) <= set(arguments["pids"]):
+            raise stop.RefusedError("its processes have changed since you confirmed")
+        return await self._own[command.name](holder, **arguments)
+
+    async def _send(
+        self, holder: Holder, command: Command, arguments: Mapping[str, object]
+    ) -> Answer:
         """Have the agent do something, now if the kernel is idle and otherwise after the cell."""
-        key = holder.id, repr((command, arguments))
-        # A second click joins the first. Not so a limit, where the order of the values counts.
-        if key in self._pending and command != "limit":
+        key = holder.id, command.name
+        self._latest = {key: each for key, each in self._latest.items() if not each.task.done()}
+        if key in self._latest and self._latest[key].arguments == arguments:  # a second click
             return _QUEUED
-        news: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        progress: asyncio.Future[agents.Progress] = asyncio.get_running_loop().create_future()
 
-        def on_news(word: str) -> None:
-            if not news.done():
-                news.set_result(word)
+        def on_progress(word: agents.Progress) -> None:
+            if not progress.done():
+                progress.set_result(word)
 
-        task = self._pending[key] = asyncio.create_task(
-            self.complete(holder, {"command": command, **arguments}, on_news)
-        )
-        task.add_done_callback(lambda _: self._pending.pop(key, None))
-        either: list[asyncio.Future[Any]] = [task, news]
+        task = asyncio.create_task(self.complete(holder, command, arguments, on_progress))
+        self._latest[key] = _Request(arguments, task)
         seconds = _SILENT_SECONDS if holder.state == "busy" else _RUNNING_SECONDS
+        either: list[asyncio.Future[Any]] = [task, progress]
         await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if news.done() and news.result() == "running":
+        if progress.done() and progress.result() == "running":
             await asyncio.wait([task], timeout=_RUNNING_SECONDS)
-        if task.done():
-            if command != "why":
-                self._deferred.pop(holder.id, None)
-            return task.result()
-        if command != "why":  # which changes nothing, and is simply asked again
-            self._defer(holder, command, task)
-        return _QUEUED
+        if command.changes and task.done():
+            self._deferred.pop(holder.id, None)
+        elif command.changes:  # any other is simply asked again
+            self._defer(holder, command.name, task)
+        return task.result() if task.done() else _QUEUED
 
     def _defer(self, holder: Holder, command: str, task: asyncio.Task[Answer]) -> None:
         """A holder shows as queued until all that waits for its cell is done."""
@@ -99,31 +116,34 @@ class Actions:
     async def complete(
         self,
         holder: Holder,
-        request: dict[str, object],
-        on_news: Callable[[str], None] = lambda _: None,
+        command: Command,
+        arguments: Mapping[str, object],
+        on_progress: Callable[[agents.Progress], None] = lambda _: None,
     ) -> Answer:
         address = self.kernels.address(holder)
         if address is None:
-            return client.ENDED
-        pid = int(Path(address).stem.rpartition("-")[2])  # the kernel's own, not its wrapper's
+            return _ENDED
+        pid = socket_owner(address) or 0  # the kernel's own, not its wrapper's
 
-        async def look() -> list[Gpu]:
-            thorough = request["command"] == "why"  # so that every child process is known
-            return gpus_for(await self.kernels.snapshot(fresh=True, thorough=thorough), pid)
+        async def read_gpus() -> list[Gpu]:
+            return (await self.kernels.snapshot(thorough=True)).gpus_for(pid)
 
-        answer = await client.command(address, request, look, on_news)
-        await self.kernels.snapshot(fresh=True)  # so that the next poll shows the result
-        return answer
+        request = {"command": command.name, **arguments}
+        try:
+            return command.answer(await agents.call(address, request, read_gpus, on_progress))
+        except agents.AgentError as error:
+            return refused(str(error))
+        except OSError:
+            return _ENDED
+        finally:
+            await self.kernels.snapshot(fresh=True)  # so that the next poll shows the result
 
-    async def stop(self, holder: Holder, pids: Sequence[int], *, bulk: bool) -> Answer:
+    async def _stop(self, holder: Holder, pids: Sequence[int], *, bulk: bool) -> Answer:
         if not self.kernels.is_ours(holder):
             monitor = self.kernels.monitor
-            outcome = await asyncio.to_thread(
-                kill.stop_confirmed, monitor, holder.id, pids, bulk=bulk
-            )
-            return outcome.to_dict()
+            return await asyncio.to_thread(stop.stop_confirmed, monitor, holder.id, pids, bulk=bulk)
         if bulk:
-            raise kill.RefusedError("a kernel of this server is never a stray")
+            raise stop.RefusedError("a kernel of this server is never a stray")
         before = self.kernels.monitor.last()
         sessions = await ensure_async(self._sessions.list_sessions())
         own = [each["id"] for each in sessions if each["kernel"]["id"] == holder.kernel_id]
@@ -133,23 +153,21 @@ class Actions:
             await ensure_async(self._manager.shutdown_kernel(holder.kernel_id))
         return await self._account(f"Shut down {holder.name}.", holder, before)
 
-    async def restart(self, holder: Holder) -> Answer:
+    async def _restart(self, holder: Holder, pids: Sequence[int]) -> Answer:
         before = self.kernels.monitor.last()
         try:
             await ensure_async(self._manager.restart_kernel(holder.kernel_id))
         except Exception as error:  # its environment may have been removed since it started
-            return {"status": "refused", "message": f"{holder.name} did not restart: {error}"}
+            return refused(f"{holder.name} did not restart: {error}")
         return await self._account(f"Restarted {holder.name}.", holder, before)
 
-    async def _account(self, done: str, holder: Holder, before: Snapshot) -> Answer:
+    async def _account(self, done: str, holder: Holder, before: Survey) -> Answer:
         await self.kernels.refresh()
         after, freed = await asyncio.to_thread(
-            kill.settle, self.kernels.monitor, before, set(holder.pids)
+            stop.settle, self.kernels.monitor, before, set(holder.pids)
         )
-        sentences = [done, *([kill.describe_return(freed)] if holder.devices else [])]
-        sentences += kill.describe_remaining(after, set(holder.pids))
-        return {
-            "status": "done",
-            "message": " ".join(sentences),
-            "freed": freed if holder.pids else None,
-        }
+        sentences = [done, *([stop.describe_return(freed)] if holder.devices else [])]
+        sentences += stop.describe_remaining(after, set(holder.pids))
+        return Answer(
+            status="done", message=" ".join(sentences), freed=freed if holder.pids else None
+        )

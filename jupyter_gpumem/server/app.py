@@ -11,6 +11,7 @@ from jupyter_server.extension.application import ExtensionApp
 from traitlets import Any as Anything
 from traitlets import Bool, Float
 
+from ..kernel.frameworks import PREALLOCATING
 from ..kernel.sizes import parse_limit
 from ..machine.readings import Problem, Viewer
 from ..monitor.monitor import Monitor
@@ -35,7 +36,7 @@ class GpumemApp(ExtensionApp):
     default_growth = Bool(
         None,
         allow_none=True,
-        help="Whether TensorFlow and JAX take memory on demand. Unset, they do under a limit.",
+        help=f"Whether {PREALLOCATING} take memory on demand. Unset, they do under a limit.",
     ).tag(config=True)
     read_only = Bool(False, help="Show memory, but refuse Free, Limit, Restart and Stop.").tag(
         config=True
@@ -70,8 +71,9 @@ class GpumemApp(ExtensionApp):
             server.kernel_manager, defaults, log, enabled=self.attach_to_kernels
         )
         self.kernels = ManagedKernels(server, self._attacher, monitor, log, defaults.limit)
-        self.actions = Actions(server, self.kernels)
-        self._idle = IdlePolicy(self.actions, self.idle_release_minutes * 60, log)
+        actions = Actions(server, self.kernels)
+        self._panel = handlers.Panel(actions, self.problems, self.read_only, self.hide_other_users)
+        self._idle = IdlePolicy(actions, self.idle_release_minutes * 60, log)
         self._gauges = Gauges(monitor) if self.metrics else None
         server.io_loop.add_callback(self._start_ticking)
 
@@ -87,7 +89,8 @@ class GpumemApp(ExtensionApp):
             return None
 
     def initialize_handlers(self) -> None:
-        self.handlers.extend((path, handler, {"app": self}) for path, handler in handlers.ROUTES)
+        panel = {"panel": self._panel}
+        self.handlers.extend((path, handler, panel) for path, handler in handlers.ROUTES)
 
     def _start_ticking(self) -> None:
         self._ticker = asyncio.create_task(self._tick())

@@ -1,4 +1,4 @@
-"""Following each kernel's lives, so that the agent is in before any client's first cell.
+"""Following each kernel's starts and restarts, so that the agent runs before the first cell.
 
 Jupyter Server announces a start only afterwards, when a client may already be running cells.
 So the managers' start and restart methods are wrapped, and return once the agent has answered.
@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import enum
 import functools
 import inspect
 import logging
-import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jupyter_core.utils import ensure_async
@@ -24,21 +25,34 @@ _HOLD_SECONDS = 20.0  # how long a start is held up, after which the request sta
 _LAUNCH_SECONDS = 2.0  # a pending kernel that takes longer to get a process is not a local one
 _SETTLE_SECONDS = 0.5
 
-STARTING = "the kernel is still starting"
-ENDED = "the kernel has ended"
-REMOTE = "the kernel runs on another machine"
-_NO_SOCKET = "the kernel has no Unix socket that the server can reach"
+
+class Stage(enum.Enum):
+    """How far attaching has come. Each value says why the agent cannot be reached."""
+
+    STARTING = "the kernel is still starting"
+    LATE = "the kernel has not answered yet"
+    ATTACHED = "the kernel has no Unix socket that the server can reach"
+    FAILED = "the agent could not start"
+    ENDED = "the kernel has ended"
+    REMOTE = "the kernel runs on another machine"
+    NOT_PYTHON = "this is not a Python kernel"
+    DISABLED = "this server does not attach to kernels: run %load_ext jupyter_gpumem"
 
 
 @dataclass
 class Attachment:
-    """One life of one kernel."""
+    """One process of one kernel. A restart makes a new one."""
 
     pid: int | None
     launches: int
-    problem: str | None = STARTING  # why the agent was not started and the defaults not applied
-    address: str | None = None
+    stage: Stage = Stage.STARTING
+    error: str | None = None
+    address: Path | None = None
     task: asyncio.Task[None] | None = None
+
+    @property
+    def reason(self) -> str:
+        return f"{self.stage.value}: {self.error}" if self.error else self.stage.value
 
 
 class Attacher:
@@ -67,8 +81,8 @@ class Attacher:
         @functools.wraps(restart)
         async def restart_kernel(*args: Any, **kwargs: Any) -> None:
             await restart(*args, **kwargs)
-            if (known := self._attachments.get(kernel_id)) and known.problem == REMOTE:
-                known.launches += 1  # it has no pid to tell its lives apart
+            if (known := self._attachments.get(kernel_id)) and known.stage is Stage.REMOTE:
+                known.launches += 1  # it has no pid that would show the restart
             await self._hold(kernel_id)
 
         if inspect.iscoroutinefunction(restart):
@@ -81,7 +95,7 @@ class Attacher:
             if self._enabled and not manager.ready.done():
                 await asyncio.wait([asyncio.wrap_future(manager.ready)], timeout=_LAUNCH_SECONDS)
             attachment = self.of(kernel_id)
-            if attachment.task and attachment.problem == STARTING:
+            if attachment.task and attachment.stage is Stage.STARTING:
                 await asyncio.wait([attachment.task], timeout=_HOLD_SECONDS)
                 await _settle(manager)
 
@@ -102,7 +116,7 @@ class Attacher:
         elif pid and pid != attachment.pid:
             attachment = self._begin(kernel_id, manager, pid, launches=attachment.launches + 1)
         if attachment.pid is None and getattr(manager, "has_kernel", True):
-            attachment.problem = REMOTE
+            attachment.stage = Stage.REMOTE
         return attachment
 
     def _begin(self, kernel_id: str, manager: Any, pid: int | None, *, launches: int) -> Attachment:
@@ -110,43 +124,35 @@ class Attacher:
         if pid is None:
             return attachment
         if not manager.kernel_spec.language.lower().startswith("python"):
-            attachment.problem = "this is not a Python kernel"
+            attachment.stage = Stage.NOT_PYTHON
         elif not self._enabled:
-            attachment.problem = (
-                "this server does not attach to kernels: run %load_ext jupyter_gpumem"
-            )
+            attachment.stage = Stage.DISABLED
         else:
             attachment.task = asyncio.create_task(self._attach(kernel_id, manager, pid, attachment))
         return attachment
 
     async def _attach(self, kernel_id: str, manager: Any, pid: int, attachment: Attachment) -> None:
         late = asyncio.get_running_loop().call_later(
-            _HOLD_SECONDS, setattr, attachment, "problem", "the kernel has not answered yet"
+            _HOLD_SECONDS, setattr, attachment, "stage", Stage.LATE
         )
         try:
             attachment.address = await start_agent(manager, pid, self._defaults)
-            attachment.problem = None
+            attachment.stage = Stage.ATTACHED
         except ProcessLookupError:
-            attachment.problem = ENDED
+            attachment.stage = Stage.ENDED
         except Exception as error:
-            attachment.problem = f"the agent could not start: {error}"
-            self._log.warning("Kernel %s: %s", kernel_id, attachment.problem)
+            attachment.stage, attachment.error = Stage.FAILED, str(error)
+            self._log.warning("Kernel %s: %s", kernel_id, attachment.reason)
         finally:
             late.cancel()
 
-    def address(self, kernel_id: str, pids: tuple[int, ...]) -> str | None:
+    def address(self, kernel_id: str, pids: tuple[int, ...]) -> Path | None:
         """Where the kernel's agent listens, whether we started it or %load_ext did."""
-        if not pids:
-            return None
-        if address := self.of(kernel_id).address:
-            return address if os.path.exists(address) else None
         with contextlib.suppress(OSError):
-            folder = runtime_folder()
-            return next((str(p) for pid in pids if (p := socket_path(folder, pid)).exists()), None)
+            known = self.of(kernel_id).address
+            paths = [known] if known and pids else [socket_path(runtime_folder(), p) for p in pids]
+            return next(filter(Path.exists, paths), None)
         return None
-
-    def why_no_agent(self, kernel_id: str, pids: tuple[int, ...]) -> str:
-        return self.of(kernel_id).problem or (_NO_SOCKET if pids else ENDED)
 
 
 async def _settle(manager: Any) -> None:

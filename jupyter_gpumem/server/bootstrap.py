@@ -10,6 +10,7 @@ import ast
 import contextlib
 import functools
 import queue
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import zmq.asyncio
@@ -53,7 +54,7 @@ def _context() -> zmq.asyncio.Context:
     return context
 
 
-async def start_agent(manager: Any, pid: int, defaults: Defaults) -> str | None:
+async def start_agent(manager: Any, pid: int, defaults: Defaults) -> Path | None:
     """Return the agent's address, if it has one. ProcessLookupError if the kernel ends first."""
     try:
         folder = str(runtime_folder())
@@ -89,11 +90,11 @@ async def _reply(client: AsyncKernelClient, manager: Any, pid: int) -> dict[str,
     raise ProcessLookupError
 
 
-def _value(content: dict[str, Any]) -> str | None:
+def _value(content: dict[str, Any]) -> Path | None:
     result = content.get("user_expressions", {}).get("agent")
     if result is None:
         raise RuntimeError("this kernel does not evaluate expressions")
     if result["status"] != "ok":
         raise RuntimeError(f"{result['ename']}: {result['evalue']}")
-    address: str | None = ast.literal_eval(result["data"]["text/plain"])
-    return address
+    address = ast.literal_eval(result["data"]["text/plain"])
+    return Path(address) if address else None

@@ -3,35 +3,29 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, NamedTuple
 
 from jupyter_core.utils import ensure_async
-from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from ..actions.kill import RefusedError
-from ..kernel.sizes import parse_limit
-from ..monitor.snapshot import Holder, anonymous, find
-
-if TYPE_CHECKING:
-    from .app import GpumemApp
-
-_READ_ONLY = "this server's GPU panel is read-only"
-_NOT_PERMITTED = "you are not permitted to do this"
-
-_Method = TypeVar("_Method", bound=Callable[..., Awaitable[None]])
+from ..actions import policy
+from ..actions.stop import RefusedError
+from ..kernel.commands import COMMANDS, Permission
+from ..kernel.protocol import refused
+from ..machine.readings import Problem
+from ..monitor.snapshot import anonymous
+from .actions import Actions
 
 
-def _needs(action: str) -> Callable[[_Method], _Method]:
-    """Require a logged-in user whom the server's authorizer allows this on kernels."""
+class Panel(NamedTuple):
+    """What the routes work with."""
 
-    def guard(method: _Method) -> _Method:
-        return cast("_Method", web.authenticated(authorized(action=action)(method)))
-
-    return guard
+    actions: Actions
+    problems: tuple[Problem, ...]  # with the server's settings
+    read_only: bool
+    hide_other_users: bool
 
 
 class _Refusal(web.HTTPError):
@@ -43,160 +37,108 @@ class _Refusal(web.HTTPError):
 
 
 class _Handler(APIHandler):
-    auth_resource = "kernels"
+    _track_activity = False  # an open panel must not keep the server from being culled
 
-    def initialize(self, app: GpumemApp) -> None:
-        self.app = app
+    def initialize(self, panel: Panel) -> None:
+        self.panel, self.kernels = panel, panel.actions.kernels
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]
         if isinstance(error, _Refusal):
-            self.finish({"status": "refused", "message": error.message})
+            self.finish(refused(error.message))
         else:
             super().write_error(status_code, **kwargs)
 
-    async def permitted(self, action: str) -> bool:
-        answer = self.authorizer.is_authorized(self, self.current_user, action, self.auth_resource)
+    async def permitted(self, action: Permission) -> bool:
+        answer = self.authorizer.is_authorized(self, self.current_user, action, "kernels")
         return bool(await ensure_async(answer))
 
-    def denial(self, holder: Holder, action: str, granted: set[str]) -> str | None:
-        """Why this user may not do to a holder what the server could."""
-        if self.app.read_only and action != "why":
-            return _READ_ONLY
-        needed = {"write"} if action in ("restart", "stop") else {"execute"}
-        if not self.app.kernels.is_ours(holder):  # so it takes a signal
-            needed.add("execute")
-        return None if needed <= granted else _NOT_PERMITTED
+    async def authorize(self, needed: Permission | None) -> policy.Caller:
+        """Require a permission on kernels from the server's authorizer."""
+        if needed is None or not await self.permitted(needed):
+            raise web.HTTPError(403, f"User is not authorized to {needed} on resource: kernels.")
+        wanted: list[Permission] = ["write", "execute"]
+        granted = [action for action in wanted if await self.permitted(action)]
+        return policy.Caller(self.kernels.access, granted, self.panel.read_only)
 
-    async def granted(self) -> set[str]:
-        return {action for action in ("write", "execute") if await self.permitted(action)}
+    async def act(self, holder_id: str, name: str) -> None:
+        command = COMMANDS[name]
+        caller = await self.authorize(command.permission)
+        try:
+            arguments = command.from_json(self.body())
+        except ValueError as error:
+            raise _Refusal(400, str(error)) from None
+        survey = await self.kernels.snapshot(fresh=True, thorough=command.run is None)
+        holder = survey.find(holder_id)
+        if holder is None:
+            raise _Refusal(404, "that holder is gone; it has ended or been restarted")
+        if reason := policy.refusal(survey, holder, caller, name):
+            raise _Refusal(403, reason)
+        try:
+            answer = await self.panel.actions.run(holder, command, arguments)
+        except RefusedError as error:
+            raise _Refusal(409, str(error)) from None
+        self.set_status({"done": 200, "queued": 202, "refused": 422}[answer["status"]])
+        self.finish(answer)
+
+    def body(self) -> dict[str, object]:
+        try:
+            body = json.loads(self.request.body or "{}")
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the body is not JSON: {error}") from None
+        if not isinstance(body, dict):
+            raise ValueError("the body must be a JSON object")
+        return body
 
 
 class SnapshotHandler(_Handler):
-    _track_activity = False  # an open panel must not keep the server from being culled
-
-    @_needs("read")
+    @web.authenticated
     async def get(self) -> None:
-        snapshot = await self.app.kernels.snapshot(thorough=self.get_argument("fresh", "") == "1")
-        snapshot = replace(snapshot, problems=(*snapshot.problems, *self.app.problems))
-        if self.app.hide_other_users:
+        caller = await self.authorize("read")
+        survey = await self.kernels.snapshot(thorough=self.get_argument("fresh", "") == "1")
+        snapshot = policy.offer(survey, caller)
+        snapshot = replace(snapshot, problems=(*snapshot.problems, *self.panel.problems))
+        if self.panel.hide_other_users:
             snapshot = anonymous(snapshot)
-        granted, deferred = await self.granted(), self.app.actions.deferred(snapshot)
+        deferred = self.panel.actions.deferred(snapshot)
         holders = [
-            self._as_permitted(holder, granted).to_dict() | {"deferred": deferred.get(holder.id)}
-            for holder in snapshot.holders
+            each.to_dict() | {"deferred": deferred.get(each.id)} for each in snapshot.holders
         ]
         self.set_header("Cache-Control", "no-store")
         self.finish(replace(snapshot, holders=()).to_dict() | {"holders": holders})
 
-    def _as_permitted(self, holder: Holder, granted: set[str]) -> Holder:
-        holder = self.app.kernels.with_actions(holder)
-        denials = {
-            each: why for each in holder.actions if (why := self.denial(holder, each, granted))
-        }
-        if not denials:
-            return holder
-        actions = tuple(action for action in holder.actions if action not in denials)
-        return holder._replace(actions=actions, unavailable={**holder.unavailable, **denials})
+
+class QueryHandler(_Handler):
+    @web.authenticated
+    async def get(self, holder_id: str, name: str) -> None:
+        await self.act(holder_id, name)
 
 
-class _ActionHandler(_Handler):
-    def body(self) -> dict[str, Any]:
-        try:
-            body = json.loads(self.request.body or "{}")
-        except (ValueError, RecursionError) as error:
-            raise _Refusal(400, f"the body is not JSON: {error}") from None
-        if not isinstance(body, dict):
-            raise _Refusal(400, "the body must be a JSON object")
-        return body
+class ChangeHandler(_Handler):
+    _track_activity = True
 
-    def flag(self, name: str) -> bool:
-        value = self.body().get(name, False)
-        if not isinstance(value, bool):
-            raise _Refusal(400, f'"{name}" must be true or false')
-        return value
-
-    async def holder(self, holder_id: str, action: str) -> Holder:
-        ending = action in ("restart", "stop")
-        holder = find(await self.app.kernels.snapshot(fresh=True, thorough=ending), holder_id)
-        if holder is None:
-            raise _Refusal(404, "that holder is gone; it has ended or been restarted")
-        holder = self.app.kernels.with_actions(holder)
-        if reason := self.denial(holder, action, await self.granted()):
-            raise _Refusal(403, reason)
-        if action not in holder.actions:
-            reason = holder.unavailable.get(action, "this is not one of this server's kernels")
-            raise _Refusal(403, reason)
-        return holder
-
-    async def answer(self, work: Awaitable[dict[str, Any]]) -> None:
-        try:
-            answer = await work
-        except RefusedError as error:
-            raise _Refusal(409, str(error)) from None
-        self.set_status({"done": 200, "queued": 202}.get(answer["status"], 422))
-        self.finish(answer)
-
-
-class WhyHandler(_ActionHandler):
-    _track_activity = False  # an expanded row asks again by itself
-
-    @_needs("execute")
-    async def get(self, holder_id: str) -> None:
-        await self.answer(self.app.actions.run(await self.holder(holder_id, "why"), "why"))
-
-
-class FreeHandler(_ActionHandler):
-    @_needs("execute")
-    async def post(self, holder_id: str) -> None:
-        everything = self.flag("all")
-        holder = await self.holder(holder_id, "free")
-        await self.answer(self.app.actions.run(holder, "free", all=everything))
-
-
-class LimitHandler(_ActionHandler):
-    @_needs("execute")
-    async def post(self, holder_id: str) -> None:
-        limit = self.body().get("limit")
-        try:
-            parse_limit(limit)
-        except ValueError as error:
-            raise _Refusal(400, str(error)) from None
-        holder = await self.holder(holder_id, "limit")
-        await self.answer(self.app.actions.run(holder, "limit", limit=limit))
-
-
-class EndHandler(_ActionHandler):
-    @_needs("write")
-    async def post(self, holder_id: str, action: str) -> None:
-        pids, bulk = self.body().get("pids"), self.flag("bulk")
-        if not isinstance(pids, list) or any(type(pid) is not int for pid in pids):
-            raise _Refusal(400, '"pids" must list the pids that the user confirmed')
-        holder = await self.holder(holder_id, action)
-        if not set(holder.pids) <= set(pids):
-            raise _Refusal(409, "its processes have changed since you confirmed")
-        if action == "restart":
-            await self.answer(self.app.actions.restart(holder))
-        else:
-            await self.answer(self.app.actions.stop(holder, pids, bulk=bulk))
+    @web.authenticated
+    async def post(self, holder_id: str, name: str) -> None:
+        await self.act(holder_id, name)
 
 
 class UnknownHandler(_Handler):
-    _track_activity = False
-
-    @_needs("read")
+    @web.authenticated
     async def get(self) -> None:
+        await self.authorize("read")
         raise _Refusal(404, "there is no such route")
 
     post = get
 
 
-_HOLDER = r"/gpumem/holders/([^/]+)"
+def _route(*, changes: bool) -> str:
+    names = (name for name, each in COMMANDS.items() if each.permission and each.changes == changes)
+    return rf"/gpumem/holders/([^/]+)/({'|'.join(names)})"
+
+
 ROUTES = [
     (r"/gpumem/snapshot", SnapshotHandler),
-    (rf"{_HOLDER}/why", WhyHandler),
-    (rf"{_HOLDER}/free", FreeHandler),
-    (rf"{_HOLDER}/limit", LimitHandler),
-    (rf"{_HOLDER}/(restart|stop)", EndHandler),
+    (_route(changes=False), QueryHandler),
+    (_route(changes=True), ChangeHandler),
     (r"/gpumem/.*", UnknownHandler),
 ]

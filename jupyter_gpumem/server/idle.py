@@ -7,7 +7,8 @@ import logging
 import time
 from collections.abc import Sequence
 
-from ..machine.readings import Kernel
+from ..kernel.commands import COMMANDS
+from ..monitor.registry import Kernel
 from .actions import Actions
 
 
@@ -16,13 +17,13 @@ class IdlePolicy:
         self._actions = actions
         self._seconds = seconds
         self._log = log
-        # One release for each spell of idleness, by the kernel's id and its last activity.
+        # One release for each idle period, by the kernel's id and its last activity.
         self._releases: dict[tuple[str, float], asyncio.Task[None]] = {}
 
     def check(self, kernels: Sequence[Kernel]) -> None:
         if not self._seconds:
             return
-        spells = [
+        periods = [
             (kernel.id, kernel.last_activity)
             for kernel in kernels
             if kernel.state in ("idle", "unused")
@@ -30,8 +31,8 @@ class IdlePolicy:
             and time.time() - kernel.last_activity >= self._seconds
         ]
         self._releases = {
-            spell: self._releases.get(spell) or asyncio.create_task(self._release(spell[0]))
-            for spell in spells
+            period: self._releases.get(period) or asyncio.create_task(self._release(period[0]))
+            for period in periods
         }
 
     async def _release(self, kernel_id: str) -> None:
@@ -39,7 +40,7 @@ class IdlePolicy:
         for holder in (await kernels.snapshot(fresh=True)).holders:
             cached = any(use.cached for use in holder.devices.values())
             if holder.kernel_id == kernel_id and cached and kernels.address(holder):
-                answer = await self._actions.complete(holder, {"command": "trim"})
+                answer = await self._actions.complete(holder, COMMANDS["trim"], {})
                 verb = "Released" if answer["status"] == "done" else "Could not release"
                 self._log.info(
                     "%s the caches of idle kernel %s: %s", verb, kernel_id, answer["message"]

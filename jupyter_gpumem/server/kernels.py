@@ -9,20 +9,23 @@ import logging
 import posixpath
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from jupyter_core.utils import ensure_async
 
-from ..actions.answers import AGENT_ACTIONS
+from ..actions.policy import Access
 from ..kernel.folder import runtime_folder
-from ..machine.readings import Kernel, Problem
+from ..machine.readings import Problem
 from ..monitor.monitor import Monitor
-from ..monitor.registry import Publisher
-from ..monitor.snapshot import Holder, Snapshot
-from .attach import ENDED, REMOTE, STARTING, Attacher
+from ..monitor.registry import Kernel, Publisher
+from ..monitor.snapshot import Holder, HolderState
+from ..monitor.survey import Survey
+from .attach import Attacher, Stage
 from .bootstrap import local_pid
 
 _PERIOD_SECONDS = 2.0
+_DEFAULTS_HOLD = (Stage.STARTING, Stage.ATTACHED, Stage.ENDED)  # for any cell that can run
 
 _FAILED = Problem("internal-error", "The figures could not be updated; the server's log says why.")
 
@@ -48,7 +51,7 @@ class ManagedKernels:
         self._log = log
         self._default_limit = default_limit
         self._publisher: Publisher | None = None
-        self._arrivals: dict[concurrent.futures.Future[Snapshot], asyncio.Event] = {}
+        self._arrivals: dict[concurrent.futures.Future[Survey], asyncio.Event] = {}
         self._failing = False
 
     def any_local(self) -> bool:
@@ -77,10 +80,10 @@ class ManagedKernels:
 
     def _describe(self, kernel_id: str, session: dict[str, Any] | None) -> Kernel:
         manager, attachment = self._manager.get_kernel(kernel_id), self._attacher.of(kernel_id)
-        state = getattr(manager, "execution_state", None)
-        if attachment.problem == STARTING and state != "dead":
+        state: HolderState | None = getattr(manager, "execution_state", None)
+        if attachment.stage is Stage.STARTING and state != "dead":
             state = "starting"  # and not busy with our own request, or unused for want of a session
-        elif state == "starting" and attachment.problem is None:
+        elif state == "starting" and attachment.stage is Stage.ATTACHED:
             state = "idle"  # it has answered us, before the server had begun to listen to it
         if session:
             path = session["path"] if session["type"] == "notebook" else None
@@ -88,9 +91,14 @@ class ManagedKernels:
         else:
             path, name = None, f"{manager.kernel_name} kernel {kernel_id[:8]}"
             connected = getattr(self._manager, "_kernel_connections", {}).get(kernel_id)
-            if state != "busy" and not connected and attachment.problem != STARTING:
+            if state != "busy" and not connected and attachment.stage is not Stage.STARTING:
                 state = "unused"
         activity = getattr(manager, "last_activity", None)
+        problem = None
+        if self._default_limit and attachment.stage not in _DEFAULTS_HOLD:
+            problem = (
+                f"the default of {self._default_limit} was not applied, as {attachment.reason}"
+            )
         return Kernel(
             id=kernel_id,
             name=name,
@@ -101,9 +109,11 @@ class ManagedKernels:
             has_session=session is not None,
             launches=attachment.launches,
             managed=True,
+            remote=attachment.stage is Stage.REMOTE,
+            default_problem=problem,
         )
 
-    async def snapshot(self, *, fresh: bool = False, thorough: bool = False) -> Snapshot:
+    async def snapshot(self, *, fresh: bool = False, thorough: bool = False) -> Survey:
         """The event loop never waits for the driver, only this request does, and briefly."""
         fresh = fresh or thorough
         try:
@@ -123,7 +133,7 @@ class ManagedKernels:
         self._failing = False
         return replace(snapshot, age=max(0.0, time.time() - snapshot.time))
 
-    def _arrival(self, future: concurrent.futures.Future[Snapshot]) -> asyncio.Event:
+    def _arrival(self, future: concurrent.futures.Future[Survey]) -> asyncio.Event:
         """One for all who wait. A future that hangs would keep a callback for each of them."""
         if future not in self._arrivals:
             loop = asyncio.get_running_loop()
@@ -139,26 +149,15 @@ class ManagedKernels:
     def is_ours(self, holder: Holder) -> bool:
         return holder.kernel_id is not None and holder.kernel_id in self._manager
 
-    def address(self, holder: Holder) -> str | None:
+    def address(self, holder: Holder) -> Path | None:
         if not self.is_ours(holder):
             return None
         return self._attacher.address(holder.kernel_id or "", holder.pids)
 
-    def with_actions(self, holder: Holder) -> Holder:
-        """A holder with what the server can do to it, before permissions."""
-        kernel_id = holder.kernel_id
-        if kernel_id is None or not self.is_ours(holder):
-            return holder
-        if self.address(holder):
-            holder = holder._replace(actions=(*AGENT_ACTIONS, "restart", "stop"), unavailable={})
-        else:
-            reason = self._attacher.why_no_agent(kernel_id, holder.pids)
-            unavailable = dict.fromkeys(AGENT_ACTIONS, reason)
-            holder = holder._replace(actions=("restart", "stop"), unavailable=unavailable)
-        problem = self._attacher.of(kernel_id).problem
-        if not holder.pids and problem != REMOTE:
-            holder = holder._replace(note=None)  # it is between two lives, not on another machine
-        if self._default_limit and problem not in (None, STARTING, ENDED) and not holder.limit:
-            sentence = f"the default of {self._default_limit} was not applied, as {problem}"
-            holder = holder._replace(limit_problem=sentence)
-        return holder
+    def access(self, holder: Holder) -> Access | None:
+        if not self.is_ours(holder):
+            return None
+        attachment = self._attacher.of(holder.kernel_id or "")
+        ended = attachment.stage is Stage.ATTACHED and not holder.pids
+        reason = Stage.ENDED.value if ended else attachment.reason
+        return Access(no_agent=None if self.address(holder) else reason, managed=True)

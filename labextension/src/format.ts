@@ -3,11 +3,18 @@ import type { Device, Holder } from './types';
 const KIB = 1024;
 const MIB = KIB * KIB;
 
+/** A tie goes to the even digit, as in Python, so that a size reads the same everywhere. */
+function round(value: number): number {
+  const nearest = Math.round(value);
+  return nearest - value === 0.5 && nearest % 2 !== 0 ? nearest - 1 : nearest;
+}
+
 export function formatBytes(bytes: number | null): string {
   if (bytes === null) return 'unknown';
-  if (bytes >= 1023.5 * MIB) return `${(bytes / KIB / MIB).toFixed(1)} GiB`;
-  if (bytes >= 1023.5 * KIB) return `${(bytes / MIB).toFixed(0)} MiB`;
-  return bytes >= KIB ? `${(bytes / KIB).toFixed(0)} KiB` : `${bytes} B`;
+  const size = Math.abs(bytes);
+  if (size >= 1023.5 * MIB) return `${(round((10 * bytes) / KIB / MIB) / 10).toFixed(1)} GiB`;
+  if (size >= 1023.5 * KIB) return `${round(bytes / MIB)} MiB`;
+  return size >= KIB ? `${round(bytes / KIB)} KiB` : `${bytes} B`;
 }
 
 export function formatDuration(seconds: number): string {

@@ -1,4 +1,4 @@
-/** The server's JSON. Sizes are in bytes, and null is unknown. */
+/** The JSON that the server sends, as a test checks. Sizes are in bytes, and null is unknown. */
 
 export type Action = 'free' | 'limit' | 'why' | 'restart' | 'stop';
 
@@ -18,7 +18,7 @@ export interface Device {
 
 export interface Use {
   bytes: number | null;
-  source: string;
+  source: 'driver' | 'framework' | 'unattributed';
   allocated: number | null;
   cached: number | null;
   limit: number | null;
@@ -26,15 +26,15 @@ export interface Use {
 
 export interface Holder {
   id: string;
-  kind: string;
+  kind: 'kernel' | 'process';
   name: string;
   user: string | null;
   pids: number[];
   kernel_id: string | null;
-  state: string | null;
+  state: 'starting' | 'busy' | 'idle' | 'unused' | 'detached' | 'restarting' | 'dead' | null;
   idle_seconds: number | null;
   stray: string | null;
-  actions: string[];
+  actions: Action[];
   bytes: number | null;
   host_bytes: number | null;
   devices: Record<string, Use>;
@@ -42,14 +42,15 @@ export interface Holder {
   note: string | null;
   limit: string | null;
   limit_problem: string | null;
-  unavailable: Record<string, string>;
+  unavailable: Partial<Record<Action, string>>;
   detached_pids: number[];
   foreign: boolean;
   current: boolean;
-  deferred?: (Answer & { time: number }) | null;
+  deferred?: (Answer & { action: Action; time: number }) | null;
 }
 
 export interface Snapshot {
+  schema: number;
   time: number;
   stale: boolean;
   age: number;
@@ -59,7 +60,7 @@ export interface Snapshot {
 }
 
 export interface Part {
-  kind: string;
+  kind: 'variable' | 'traceback' | 'output' | 'unreachable' | 'cache' | 'children' | 'context';
   label: string;
   bytes: number;
   detail: string;
@@ -67,11 +68,17 @@ export interface Part {
 }
 
 export interface Answer {
-  status: string;
+  /** `working` is the view's own, until the answer comes. */
+  status: 'done' | 'queued' | 'refused' | 'working';
   message: string;
   freed?: number | null;
   notes?: string[];
   kept?: { label: string; bytes: number }[];
   needs_restart?: boolean;
-  devices?: { uuid: string; parts: Part[] }[];
+  held?: number | null;
+  devices?: { uuid: string; index: number | null; bytes: number | null; parts: Part[] }[];
+  summary?: string;
+  bytes?: number | null;
+  states?: { name: string; state: string; reason: string }[];
+  warnings?: string[];
 }

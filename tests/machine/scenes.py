@@ -1,7 +1,6 @@
 """Jobs, containers and the terminal command, on a test's own simulated machine."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -10,12 +9,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import wait_for
+from tests.support import missing, wait_for
 
 NOBODY = 65534
 STEPS = f"import os, sys; sys.path.append({str(Path(__file__).parent)!r}); from job import *\n"
 
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+needs_root = pytest.mark.usefixtures("root")
 
 
 class Place:
@@ -69,7 +68,7 @@ class Place:
             [sys.executable, "-c", _VIEWER], stdin=subprocess.PIPE, stderr=subprocess.STDOUT
         )
 
-        def poll(request="snapshot().to_dict()"):
+        def poll(request="policy.offer(snapshot()).to_dict()"):
             print(request, file=viewer.stdin, flush=True)
             while (line := viewer.stdout.readline()).startswith("LOG "):
                 poll.log.append(line[4:].strip())
@@ -82,7 +81,7 @@ class Place:
 _VIEWER = """
 import json, logging, os, sys, threading
 from jupyter_gpumem.machine.readings import Viewer
-from jupyter_gpumem.actions import kill
+from jupyter_gpumem.actions import policy, stop
 from jupyter_gpumem.monitor.monitor import Monitor
 from jupyter_gpumem.render.text import snapshot_text
 logging.basicConfig(stream=sys.stdout, format="LOG %(message)s")
@@ -91,7 +90,7 @@ snapshot = monitor.snapshot
 for line in sys.stdin:
     try:
         print(json.dumps(eval(line)), flush=True)
-    except kill.RefusedError as error:
+    except stop.RefusedError as error:
         print(json.dumps(f"refused: {error}"), flush=True)
 """
 
@@ -100,7 +99,7 @@ def unshare(machine, *options):
     """The prefix that runs a command in a new pid namespace."""
     prefix = ["unshare", "--pid", "--fork", "--kill-child", *options]
     if not shutil.which("unshare") or machine.run([*prefix, "true"]).returncode:
-        pytest.skip("pid namespaces cannot be made here")
+        missing("pid namespaces cannot be made here")
     return prefix
 
 

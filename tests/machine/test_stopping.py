@@ -12,6 +12,7 @@ import pytest
 from jupyter_gpumem.machine.processes import signals, system
 from jupyter_gpumem.machine.readings import Process
 from tests.machine.scenes import NOBODY, Place, alive, container, end, holder_of, needs_root
+from tests.support import missing
 
 
 @contextlib.contextmanager
@@ -96,7 +97,7 @@ def test_a_process_that_survives_sigkill_is_reported(host):
     seize, detach, stop_at_exit = 0x4206, 17, 0x40
     pid, libc = host.holder(), ctypes.CDLL(None)
     if libc.ptrace(seize, pid, None, ctypes.c_void_p(stop_at_exit)):
-        pytest.skip("ptrace is not allowed here")
+        missing("ptrace is not allowed here")
     try:
         said = host.gpumem("kill", pid, "--yes", status=1)
     finally:
@@ -140,7 +141,7 @@ def test_another_users_job_is_refused_even_if_it_was_ours_when_first_seen(host):
     job.send_signal(signal.SIGUSR1)
     job.stdout.readline()
     refusal = f"pid {job.pid} belongs to another user"
-    assert refusal in poll(f"kill.stop_confirmed(monitor, {seen['id']!r}, [{job.pid}], bulk=False)")
+    assert refusal in poll(f"stop.stop_confirmed(monitor, {seen['id']!r}, [{job.pid}], bulk=False)")
     assert refusal in host.gpumem("kill", job.pid, "--yes", "--force", status=3)
     assert alive(job.pid)
 
@@ -196,9 +197,7 @@ def test_the_panels_stop_takes_only_what_was_confirmed(host):
     stray, job = holder_of(poll(), workers[0]), holder_of(poll(), pid)
 
     def stop(holder, pids, bulk):
-        return poll(
-            f"kill.stop_confirmed(monitor, {holder['id']!r}, {pids}, bulk={bulk}).to_dict()"
-        )
+        return poll(f"stop.stop_confirmed(monitor, {holder['id']!r}, {pids}, bulk={bulk})")
 
     assert "have changed" in stop(stray, workers[:2], False)
     assert "not a stray" in stop(job, [pid], True)

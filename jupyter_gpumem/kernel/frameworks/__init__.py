@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from .. import cuda
-from ..protocol import Usage
-from ..sizes import known_sum
+from ..protocol import Counters
 from .base import Framework
 from .cupy import CuPy
 from .jax import Jax
@@ -12,9 +11,14 @@ from .paddle import Paddle
 from .tensorflow import TensorFlow
 from .torch import PyTorch
 
+_ADAPTERS: tuple[type[Framework], ...] = (PyTorch, TensorFlow, Jax, Paddle, CuPy)
+# The packages of the frameworks and of the libraries whose classes are their models.
+LIBRARIES = {name for each in _ADAPTERS for name in (each.package, *each.libraries)}
+PREALLOCATING = " and ".join(each.title for each in _ADAPTERS if each.growth_variable)
+
 
 def create() -> list[Framework]:
-    return [PyTorch(), TensorFlow(), Jax(), Paddle(), CuPy()]
+    return [adapter() for adapter in _ADAPTERS]
 
 
 def growth_environment(frameworks: list[Framework]) -> dict[str, str]:
@@ -23,16 +27,6 @@ def growth_environment(frameworks: list[Framework]) -> dict[str, str]:
     return {variable.name: variable.values[0] for variable in variables if variable}
 
 
-def usage_on(device: cuda.Device, frameworks: list[Framework]) -> dict[Framework, Usage]:
+def counters_on(device: cuda.Device, frameworks: list[Framework]) -> dict[Framework, Counters]:
     """The counters of each framework that runs on a device."""
-    return {each: usage for each in frameworks if (usage := each.usage(device))}
-
-
-def combined(usages: list[Usage]) -> Usage:
-    """Several allocators' counters as one. A figure that any of them lacks is unknown."""
-    return Usage(
-        allocated=known_sum([usage["allocated"] for usage in usages]),
-        cached=known_sum([usage["cached"] for usage in usages]),
-        peak=usages[0]["peak"] if len(usages) == 1 else None,  # peaks do not add
-        limit=known_sum([usage["limit"] for usage in usages]),
-    )
+    return {each: counters for each in frameworks if (counters := each.counters(device))}

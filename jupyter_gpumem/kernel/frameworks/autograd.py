@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .. import introspect
+from .. import faults, introspect
 
 
 def kept_by(tensor: object, visited: dict[int, object]) -> Iterator[object]:
@@ -19,7 +19,7 @@ def kept_by(tensor: object, visited: dict[int, object]) -> Iterator[object]:
     try:
         with native.DisableTorchFunction():
             nodes = [introspect.read(native._TensorBase, "grad_fn", tensor)]
-    except Exception:  # a view whose base has changed under it
+    except RuntimeError:  # a view whose base has changed under it
         return
     while nodes:
         node = nodes.pop()
@@ -40,8 +40,10 @@ def kept_by(tensor: object, visited: dict[int, object]) -> Iterator[object]:
                     yield value
                 else:  # `data` is the tensor as it was packed: reading it calls no unpack hook
                     yield from [each.data for each in (value if type(value) is tuple else [value])]
-            except Exception:  # freed by backward(), or a PyTorch too old to show it
+            except RuntimeError:  # freed by backward()
                 continue
+            except Exception as error:
+                faults.record("reading a PyTorch graph", error)
 
 
 @functools.cache

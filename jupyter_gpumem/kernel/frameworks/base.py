@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import cuda
-from ..protocol import APPLIED, NEEDS_RESTART, NOT_APPLIED, PENDING, State, Usage
+from .. import cuda, faults
+from ..protocol import Counters, FrameworkState, State
 from ..sizes import Limit
 from .imports import after_import
 
@@ -39,12 +41,27 @@ class Block(NamedTuple):
     has_graph: bool = False
 
 
+class Build(NamedTuple):
+    gpu: bool
+    cuda: str | None = None  # the version that it was built for, where it says
+
+
+def first_match(path: Path, pattern: str) -> str | None:
+    """A setting in one of a framework's files, which is read and not imported."""
+    match = path.is_file() and re.search(pattern, path.read_text(errors="replace"), re.MULTILINE)
+    return match[1] if match else None
+
+
 class Framework(ABC):
     """The public methods are safe at any moment; the private ones assume the import."""
 
     title: str
     package: str
+    distribution: str  # what to install for a GPU
+    trial: str  # a script that allocates once
+    libraries: tuple[str, ...] = ()
     growth_variable: GrowthVariable | None = None
+    growth_note: str | None = None  # what growth without a limit leaves in place
     keeps_pool = False
 
     def __init__(self) -> None:
@@ -58,11 +75,19 @@ class Framework(ABC):
     def module(self) -> Any:
         return sys.modules[self.package]
 
-    def installed(self) -> bool:
+    def folder(self) -> Path | None:
+        """Where the framework is installed. A mere folder of that name is no installation."""
         if self.package in sys.modules:
-            return sys.modules[self.package] is not None
-        spec = importlib.util.find_spec(self.package)
-        return spec is not None and spec.origin is not None  # not a mere folder of that name
+            spec = getattr(sys.modules[self.package], "__spec__", None)
+        else:
+            spec = importlib.util.find_spec(self.package)
+        return Path(spec.origin).parent if spec and spec.origin else None
+
+    def build(self, folder: Path, distributions: Collection[str]) -> Build:
+        """What the installed framework was built for. By default a distribution's name says it."""
+        named = (re.match(rf"{self.package}-cuda(\d\d)", name) for name in distributions)
+        version = min((match[1] for match in named if match), default=None)
+        return Build(bool(version), version)
 
     def imported(self) -> bool:
         spec = getattr(sys.modules.get(self.package), "__spec__", None)
@@ -101,6 +126,7 @@ class Framework(ABC):
         try:
             yield
         except Exception as error:
+            faults.record(f"applying a setting to {self.title}", error)
             self._failure = f"this {self.title} did not take the setting: {error!r}"
 
     def after_cell(self) -> None:
@@ -116,36 +142,36 @@ class Framework(ABC):
     def _catch_up(self) -> None:  # noqa: B027 (optional)
         """Notice what a cell did behind our hooks."""
 
-    def state(self) -> State:
+    def state(self) -> FrameworkState:
         """Whether the limit holds. Safe on any thread."""
         problem = self._failure or (self.wanted.limit and self._cap_ignored())
+        state: State
         if problem:
-            state, reason = NOT_APPLIED, problem
+            state, reason = "not applied", problem
         elif self.started():
             state, reason = self._state_once_started()
         else:
-            state, reason = PENDING, self._pending_reason()
-        return State(name=self.title, state=state, reason=reason)
+            state, reason = "pending", self._pending_reason()
+        return FrameworkState(name=self.title, state=state, reason=reason)
 
-    def growth_state(self) -> State:
+    def growth_state(self) -> FrameworkState:
         state, reason = self._growth_state()
-        return State(name=self.title, state=state, reason=reason)
+        return FrameworkState(name=self.title, state=state, reason=reason)
 
-    def _growth_state(self) -> tuple[str, str]:
-        return APPLIED if self.wanted.growth else NOT_APPLIED, f"{self.title} always grows"
+    def _growth_state(self) -> tuple[State, str]:
+        return "applied" if self.wanted.growth else "not applied", f"{self.title} always grows"
 
-    def usage(self, device: cuda.Device) -> Usage | None:
+    def counters(self, device: cuda.Device) -> Counters | None:
         """Counters for a device that has a context. Safe on any thread."""
-        try:
-            return self._usage(device) if self.started() else None
-        except Exception:  # a framework in any state must not cost the others their figures
-            return Usage(allocated=None, cached=None, peak=None, limit=None)
+        with faults.contained(f"reading {self.title}'s counters"):
+            return self._counters(device) if self.started() else None
+        return Counters(allocated=None, cached=None, peak=None, limit=None)
 
     def _pending_reason(self) -> str:
         return f"takes effect when {self.title} starts on the GPU"
 
-    def _state_once_started(self) -> tuple[str, str]:
-        return APPLIED, "in force now"
+    def _state_once_started(self) -> tuple[State, str]:
+        return "applied", "in force now"
 
     def _cap_ignored(self) -> str | None:
         """Why a cap has no effect with the allocator that the user chose."""
@@ -157,6 +183,10 @@ class Framework(ABC):
 
     def release(self, device: cuda.Device) -> None:  # noqa: B027 (optional)
         """Give cached memory back to the driver. Only once started, and only between cells."""
+
+    def graph(self, array: object, visited: dict[int, object]) -> Iterator[object]:
+        """What an array's autograd graph keeps alive. Its nodes go into `visited`."""
+        return iter(())
 
     @abstractmethod
     def _started(self) -> bool: ...
@@ -170,13 +200,13 @@ class Framework(ABC):
         """Act on a changed setting without starting anything."""
 
     @abstractmethod
-    def _usage(self, device: cuda.Device) -> Usage | None: ...
+    def _counters(self, device: cuda.Device) -> Counters | None: ...
 
     @abstractmethod
     def array_types(self) -> tuple[type, ...]: ...
 
     @abstractmethod
-    def blocks(self, array: Any) -> Iterable[Block]:
+    def blocks(self, array: object) -> Iterable[Block]:
         """The GPU memory behind an array, found without running a subclass's code."""
 
     @abstractmethod
@@ -198,24 +228,24 @@ class FixedAtStart(Framework):
     def _give(self) -> None:
         """Hand over `given` now, where no hook reads it at the start."""
 
-    def _state_once_started(self) -> tuple[str, str]:
+    def _state_once_started(self) -> tuple[State, str]:
         if self.given.limit == self.wanted.limit:
-            return APPLIED, f"{self.title} started with it"
+            return "applied", f"{self.title} started with it"
         had = f"a limit of {self.given.limit}" if self.given.limit else "no limit of ours"
-        return NEEDS_RESTART, f"{self.title} has started, with {had}; restart and run this first"
+        return "needs restart", f"{self.title} has started, with {had}; restart and run this first"
 
-    def _growth_state(self) -> tuple[str, str]:
+    def _growth_state(self) -> tuple[State, str]:
         variable = self.growth_variable
         if variable is None:
             return super()._growth_state()
         if self.started() and self.given.growth != self.wanted.growth:
-            return NEEDS_RESTART, f"{self.title} has started; restart and run this first"
+            return "needs restart", f"{self.title} has started; restart and run this first"
         value = os.environ.get(variable.name)
         if value is not None and (value in variable.values) != self.wanted.growth:
-            return NOT_APPLIED, f"your {variable.name}={value} decides"
+            return "not applied", f"your {variable.name}={value} decides"
         if self.started():
-            return APPLIED, f"{self.title} started with it"
-        return PENDING, f"takes effect when {self.title} starts on the GPU"
+            return "applied", f"{self.title} started with it"
+        return "pending", f"takes effect when {self.title} starts on the GPU"
 
     def _totals(self) -> tuple[int, ...]:
         return tuple(device.total for device in cuda.devices()) or self.given.totals
@@ -227,16 +257,3 @@ class FixedAtStart(Framework):
         if not self._totals() and not cuda.started():
             raise ValueError("the GPU's size is unknown; give the limit as a fraction")
         return min((limit.fraction_of(total) for total in self._totals()), default=1.0)
-
-
-def message(error: BaseException) -> str:
-    """An error's text, read without running a subclass's code."""
-    return " ".join(each for each in inherited(BaseException, "args", error) if type(each) is str)
-
-
-def inherited(base: type, name: str, array: Any) -> Any:
-    """An attribute as the framework's own class defines it, whatever a subclass has put there."""
-    for owner in base.__mro__:
-        if name in vars(owner):
-            return vars(owner)[name].__get__(array, type(array))
-    raise AttributeError(name)

@@ -6,13 +6,15 @@ So the limit is set by the allocator, on whichever GPU the user is about to allo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import cuda
-from ..protocol import Usage
-from .base import Block, Framework, inherited
+from ..introspect import inherited
+from ..protocol import Counters
+from .base import Block, Build, Framework
 
 T = TypeVar("T")
 
@@ -20,6 +22,8 @@ T = TypeVar("T")
 class CuPy(Framework):
     title = "CuPy"
     package = "cupy"
+    distribution = "cupy-cuda12x or cupy-cuda13x"
+    trial = "import cupy; cupy.empty(1024)"
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,6 +33,9 @@ class CuPy(Framework):
     @property
     def _pool(self) -> Any:
         return self.module.get_default_memory_pool()
+
+    def build(self, folder: Path, distributions: Collection[str]) -> Build:
+        return super().build(folder, distributions)._replace(gpu=True)  # it has no other kind
 
     def _started(self) -> bool:
         return bool(cuda.contexts())
@@ -84,12 +91,12 @@ class CuPy(Framework):
             return "CuPy has been given an allocator that ignores the default pool's cap"
         return None
 
-    def _usage(self, device: cuda.Device) -> Usage | None:
+    def _counters(self, device: cuda.Device) -> Counters | None:
         pool = self._pool
         used, held, limit = self._on(
             device, lambda: (pool.used_bytes(), pool.total_bytes(), pool.get_limit())
         )
-        return Usage(allocated=used, cached=held - used, peak=None, limit=limit or None)
+        return Counters(allocated=used, cached=held - used, peak=None, limit=limit or None)
 
     def release(self, device: cuda.Device) -> None:
         self._on(device, self._pool.free_all_blocks)
@@ -97,7 +104,7 @@ class CuPy(Framework):
     def array_types(self) -> tuple[type, ...]:
         return (self.module.ndarray,)
 
-    def blocks(self, array: Any) -> Iterable[Block]:
+    def blocks(self, array: object) -> Iterable[Block]:
         memory = inherited(self.module.ndarray, "data", array).mem
         viewed = inherited(self.module.ndarray, "nbytes", array)
         yield Block(memory.device_id, memory.ptr, memory.size, viewed)

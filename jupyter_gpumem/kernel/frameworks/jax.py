@@ -12,10 +12,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from .. import cuda
+from .. import cuda, faults
 from ..environment import Override
-from ..protocol import NOT_APPLIED, Usage
-from .base import Block, FixedAtStart, GrowthVariable, message
+from ..introspect import error_text
+from ..protocol import Counters, State
+from .base import Block, FixedAtStart, GrowthVariable
 
 _BRIDGE = "jax._src.xla_bridge"
 _NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -24,6 +25,10 @@ _NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTIO
 class Jax(FixedAtStart):
     title = "JAX"
     package = "jax"
+    distribution = "jax[cuda12] or jax[cuda13]"
+    trial = "import jax, numpy; jax.device_put(numpy.zeros(1024, 'f'), jax.devices('gpu')[0])"
+    libraries = ("flax",)
+    growth_note = "JAX still stops at 75% of the GPU; %gpumem limit 1 lifts that."
     growth_variable = GrowthVariable("XLA_PYTHON_CLIENT_PREALLOCATE", ("false", "False", "0"))
     keeps_pool = True
 
@@ -45,7 +50,8 @@ class Jax(FixedAtStart):
         try:
             client: Any = sys.modules["jaxlib.xla_client"]
             read_options = client.generate_pjrt_gpu_plugin_options
-        except (KeyError, AttributeError):
+        except (KeyError, AttributeError) as error:
+            faults.record("hooking JAX's options", error)
             self._exported = True
             return
 
@@ -82,12 +88,12 @@ class Jax(FixedAtStart):
         if self._started():
             self._withdraw()
 
-    def _state_once_started(self) -> tuple[str, str]:
+    def _state_once_started(self) -> tuple[State, str]:
         if limit := self.given.limit:
             for device in cuda.contexts():
-                cap = (usage := self.usage(device)) and usage["limit"]
+                cap = (counters := self.counters(device)) and counters["limit"]
                 if cap and cap > 1.01 * limit.bytes_of(device.total):
-                    return NOT_APPLIED, "JAX started with a larger fraction from its own options"
+                    return "not applied", "JAX started with a larger fraction from its own options"
         return super()._state_once_started()
 
     def _pending_reason(self) -> str:
@@ -101,12 +107,12 @@ class Jax(FixedAtStart):
             return f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} chooses an allocator that ignores caps"
         return None
 
-    def _usage(self, device: cuda.Device) -> Usage | None:
+    def _counters(self, device: cuda.Device) -> Counters | None:
         backend = sys.modules[_BRIDGE]._backends.get("cuda")
         for gpu in backend.local_devices() if backend else ():
             if gpu.local_hardware_id == device.ordinal:
                 stats = gpu.memory_stats()
-                return Usage(
+                return Counters(
                     allocated=stats["bytes_in_use"],
                     cached=stats["pool_bytes"] - stats["bytes_in_use"],
                     peak=stats["peak_bytes_in_use"],
@@ -127,5 +133,5 @@ class Jax(FixedAtStart):
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         # The same failure comes as a JaxRuntimeError or, from some paths, as a ValueError.
-        text = message(error) if isinstance(error, (RuntimeError, ValueError)) else ""
+        text = error_text(error) if isinstance(error, (RuntimeError, ValueError)) else ""
         return "RESOURCE_EXHAUSTED" in text and "memory" in text.lower()

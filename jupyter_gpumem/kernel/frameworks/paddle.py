@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from .. import cuda
-from ..protocol import APPLIED, NOT_APPLIED, Usage
+from ..introspect import error_text
+from ..protocol import Counters, State
 from ..sizes import MIB
-from .base import Block, FixedAtStart, message
+from .base import Block, Build, FixedAtStart, first_match
 
 _FLAG = "FLAGS_gpu_memory_limit_mb"
 _STRATEGY = "FLAGS_allocator_strategy"
@@ -19,11 +21,17 @@ _STRATEGY = "FLAGS_allocator_strategy"
 class Paddle(FixedAtStart):
     title = "Paddle"
     package = "paddle"
+    distribution = "paddlepaddle-gpu"
+    trial = "import paddle; paddle.set_device('gpu'); paddle.empty([1024])"
 
     def __init__(self) -> None:
         super().__init__()
         self._theirs = 0  # in MiB, and 0 is no cap
         self._current: int | None = None
+
+    def build(self, folder: Path, distributions: Collection[str]) -> Build:
+        version = first_match(folder / "version" / "__init__.py", r"^cuda_version *= '([\d.]+)'")
+        return Build(bool(version), version)
 
     def _started(self) -> bool:
         # Paddle does not say. Any context may be its own, and `pending` must not be a false hope.
@@ -54,19 +62,19 @@ class Paddle(FixedAtStart):
         self._current = min(filter(None, caps), default=0)
         self._set_flags({_FLAG: self._current})
 
-    def _growth_state(self) -> tuple[str, str]:
+    def _growth_state(self) -> tuple[State, str]:
         flags = self.module.get_flags(_STRATEGY) if self.imported() else os.environ
         if flags.get(_STRATEGY) != "naive_best_fit":
             return super()._growth_state()
-        state = NOT_APPLIED if self.wanted.growth else APPLIED
+        state: State = "not applied" if self.wanted.growth else "applied"
         return state, f"your {_STRATEGY}=naive_best_fit decides"
 
-    def _usage(self, device: cuda.Device) -> Usage | None:
+    def _counters(self, device: cuda.Device) -> Counters | None:
         gpu = self.module.device.cuda
         if not gpu.max_memory_reserved(device.ordinal):
             return None
         allocated = gpu.memory_allocated(device.ordinal)
-        return Usage(
+        return Counters(
             allocated=allocated,
             cached=gpu.memory_reserved(device.ordinal) - allocated,
             peak=gpu.max_memory_allocated(device.ordinal),
@@ -79,7 +87,7 @@ class Paddle(FixedAtStart):
     def array_types(self) -> tuple[type, ...]:
         return (self.module.Tensor,)
 
-    def blocks(self, array: Any) -> Iterable[Block]:
+    def blocks(self, array: object) -> Iterable[Block]:
         tensor = self.module.Tensor
         place = tensor.place.__get__(array)
         if place.is_gpu_place() and tensor._is_initialized(array):
@@ -89,4 +97,4 @@ class Paddle(FixedAtStart):
             yield Block(place.gpu_device_id(), start, offset + viewed, viewed, has_graph)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError) and "Out of memory error on GPU" in message(error)
+        return isinstance(error, MemoryError) and "Out of memory error on GPU" in error_text(error)

@@ -7,20 +7,22 @@ It is the fallback for a TensorFlow whose private parts have moved.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import ctypes
 import functools
 import math
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
-from .. import cuda
-from ..protocol import APPLIED, Usage
+from .. import cuda, faults
+from ..introspect import inherited
+from ..protocol import Counters, State
 from ..sizes import MIB, Limit
-from .base import Block, FixedAtStart, GrowthVariable, inherited
+from .base import Block, Build, FixedAtStart, GrowthVariable, first_match
 
 _CONTEXT = "tensorflow.python.eager.context"
 _SESSION = "tensorflow.python.client.session"
@@ -31,6 +33,13 @@ _SERVER = "tensorflow.python.training.server_lib"
 class TensorFlow(FixedAtStart):
     title = "TensorFlow"
     package = "tensorflow"
+    distribution = "tensorflow[and-cuda]"
+    trial = (
+        "import tensorflow as tf\n"
+        "assert tf.config.list_physical_devices('GPU'), 'it finds no GPU'\n"
+        "with tf.device('GPU:0'): tf.fill([1024], 1.0)"
+    )
+    libraries = ("keras", "tf_keras")
     growth_variable = GrowthVariable("TF_FORCE_GPU_ALLOW_GROWTH", ("true",))
     keeps_pool = True
 
@@ -40,6 +49,16 @@ class TensorFlow(FixedAtStart):
         self._logical: dict[int, tuple[Any, Any]] = {}  # its logical devices: ours, and the user's
         self._made_devices = False  # in a way of which TensorFlow keeps no record
         self._caps: dict[int, int] = {}  # by ordinal, as of the last config before the start
+
+    def build(self, folder: Path, distributions: Collection[str]) -> Build:
+        from importlib import metadata  # slow to import, and only doctor asks
+
+        info = folder / "python" / "platform" / "build_info.py"
+        version = first_match(info, r"'cuda_version'[,:] '(\d+\.[\d.]+)'")
+        if version is None and self.package in distributions:  # recent wheels say it in an extra
+            needs = " ".join(metadata.requires(self.package) or ())
+            version = next(iter(re.findall(r"nvidia-[\w-]+-cu(\d\d)", needs)), None)
+        return Build(bool(first_match(info, r"'is_cuda_build'[,:] (True)")), version)
 
     def _eager_started(self) -> bool:
         return sys.modules[_CONTEXT].context_safe()._context_handle is not None
@@ -61,13 +80,14 @@ class TensorFlow(FixedAtStart):
             # tf.test.gpu_device_name() may have run, whose only trace is a context on each GPU.
             torch = sys.modules.get("torch.cuda")
             self._made_devices = bool(cuda.contexts()) and not (torch and torch.is_initialized())
-        with contextlib.suppress(KeyError, AttributeError):
+        with faults.contained("hooking TensorFlow's list of devices"):
             self._hook_listing()
-        with contextlib.suppress(KeyError, AttributeError):
+        with faults.contained("hooking TensorFlow's Server"):
             self._hook_server()
         try:
             self._hook_runtime()
-        except (KeyError, AttributeError):
+        except (KeyError, AttributeError) as error:
+            faults.record("hooking TensorFlow's runtime", error)
             self._public_route = True
 
     def _hook_runtime(self) -> None:
@@ -158,9 +178,9 @@ class TensorFlow(FixedAtStart):
             return "set as a logical device, which a Session with its own config ignores"
         return super()._pending_reason()
 
-    def _state_once_started(self) -> tuple[str, str]:
+    def _state_once_started(self) -> tuple[State, str]:
         state, reason = super()._state_once_started()
-        if self._public_route and self.given.limit and state == APPLIED:
+        if self._public_route and self.given.limit and state == "applied":
             reason = "as a logical device; not if a Session with its own config came first"
         return state, reason
 
@@ -181,20 +201,22 @@ class TensorFlow(FixedAtStart):
             for _ in config.get_logical_device_configuration(gpu) or [None]
         ]
 
-    def _usage(self, device: cuda.Device) -> Usage | None:
-        usage = Usage(allocated=None, cached=None, peak=None, limit=self._caps.get(device.ordinal))
-        with contextlib.suppress(KeyError, AttributeError):
+    def _counters(self, device: cuda.Device) -> Counters | None:
+        counters = Counters(
+            allocated=None, cached=None, peak=None, limit=self._caps.get(device.ordinal)
+        )
+        with faults.contained("reading TensorFlow's counters"):
             if self._eager_started():  # asking would otherwise start it
-                counters = [
+                infos = [
                     self.module.config.experimental.get_memory_info(f"GPU:{logical}")
                     for logical, ordinal in enumerate(self._ordinals())
                     if ordinal == device.ordinal
                 ]
-                if not counters:
+                if not infos:
                     return None
-                usage["allocated"] = sum(counter["current"] for counter in counters)
-                usage["peak"] = counters[0]["peak"] if len(counters) == 1 else None
-        return usage
+                counters["allocated"] = sum(info["current"] for info in infos)
+                counters["peak"] = infos[0]["peak"] if len(infos) == 1 else None
+        return counters
 
     def array_types(self) -> tuple[type, ...]:
         variables = sys.modules["tensorflow.python.ops.resource_variable_ops"]
@@ -218,7 +240,7 @@ class TensorFlow(FixedAtStart):
 
     def _address(self, tensor: Any) -> int | None:
         """The buffer's address, which only DLPack shows, and not for every type."""
-        with contextlib.suppress(Exception):
+        with faults.contained("reading a TensorFlow tensor's address"):
             capsule = self.module.experimental.dlpack.to_dlpack(tensor)
             signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
             unwrap = signature(("PyCapsule_GetPointer", ctypes.pythonapi))

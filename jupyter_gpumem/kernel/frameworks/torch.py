@@ -6,12 +6,15 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from .. import cuda
-from ..protocol import APPLIED, PENDING, Usage
-from .base import Block, Framework, inherited, message
+from .. import cuda, faults
+from ..introspect import error_text, inherited
+from ..protocol import Counters, State
+from . import autograd
+from .base import Block, Build, Framework, first_match
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -25,6 +28,8 @@ _SPARSE_PARTS = {
 class PyTorch(Framework):
     title = "PyTorch"
     package = "torch"
+    distribution = "the CUDA build of torch"
+    trial = "import torch; torch.empty(1024, device='cuda')"
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,6 +37,10 @@ class PyTorch(Framework):
         self._current: dict[int, float] = {}  # and the one that we last left in force
         self._late = False
         self._makes_contexts = False
+
+    def build(self, folder: Path, distributions: Collection[str]) -> Build:
+        version = first_match(folder / "version.py", r"^cuda\b.*= '([\d.]+)'")
+        return Build(bool(version), version)
 
     def _started(self) -> bool:
         return bool(self.module.cuda.is_initialized())
@@ -80,11 +89,11 @@ class PyTorch(Framework):
             return "takes effect when PyTorch starts; on any further GPU, after its first cell"
         return super()._pending_reason()
 
-    def _state_once_started(self) -> tuple[str, str]:
+    def _state_once_started(self) -> tuple[State, str]:
         if self.wanted.limit and self._late and not self._current:
-            return PENDING, self._pending_reason()
+            return "pending", self._pending_reason()
         if self.wanted.limit and len(self._current) < len(cuda.devices()):
-            return APPLIED, "in force on the GPUs in use, and on another after its first cell"
+            return "applied", "in force on the GPUs in use, and on another after its first cell"
         return super()._state_once_started()
 
     def _set_fractions(self, *, starting: bool = False) -> None:
@@ -122,11 +131,11 @@ class PyTorch(Framework):
             return str(self.module.cuda.get_allocator_backend())
         return "native"
 
-    def _usage(self, device: cuda.Device) -> Usage:
+    def _counters(self, device: cuda.Device) -> Counters:
         stats = self.module.cuda.memory_stats_as_nested_dict(device.ordinal)
         allocated = stats["allocated_bytes"]["all"]
         fraction = self._current.get(device.ordinal, 1.0)
-        return Usage(
+        return Counters(
             allocated=allocated["current"],
             cached=stats["reserved_bytes"]["all"]["current"] - allocated["current"],
             peak=allocated["peak"],
@@ -134,7 +143,7 @@ class PyTorch(Framework):
         )
 
     def stranded(self, device: cuda.Device) -> int:
-        with contextlib.suppress(Exception):  # other allocators keep no such count
+        with faults.contained("reading PyTorch's split blocks"):
             stats = self.module.cuda.memory_stats_as_nested_dict(device.ordinal)
             return int(stats["inactive_split_bytes"]["all"]["current"])
         return 0
@@ -147,11 +156,14 @@ class PyTorch(Framework):
     def array_types(self) -> tuple[type, ...]:
         return (self.module.Tensor,)
 
-    def blocks(self, array: Any) -> Iterable[Block]:
+    def blocks(self, array: object) -> Iterable[Block]:
         with getattr(self.module._C, "DisableTorchFunction", contextlib.nullcontext)():
             return list(self._blocks(array))
 
-    def _blocks(self, tensor: Any) -> Iterable[Block]:
+    def graph(self, array: object, visited: dict[int, object]) -> Iterator[object]:
+        return autograd.kept_by(array, visited)
+
+    def _blocks(self, tensor: object) -> Iterable[Block]:
         def read(name: str) -> Any:
             return inherited(self.module.Tensor, name, tensor)
 
@@ -172,4 +184,4 @@ class PyTorch(Framework):
             return True
         # What a full GPU gives when not even the context or a library's handle fits.
         signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-        return isinstance(error, RuntimeError) and any(sign in message(error) for sign in signs)
+        return isinstance(error, RuntimeError) and any(sign in error_text(error) for sign in signs)

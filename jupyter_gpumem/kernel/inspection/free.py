@@ -11,18 +11,20 @@ import difflib
 import gc
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import introspect
+from ..context import Context
+from ..frameworks import LIBRARIES
 from ..frameworks.base import Framework
-from ..protocol import Kept, Look, Release
+from ..protocol import Kept, Release
+from ..shell import Shell
 from ..sizes import MIB, format_bytes
 from . import retained
 from .meter import Meter
 from .oom import out_of_memory
 from .search import (
     BUDGET_SECONDS,
-    LIBRARIES,
     OUTPUT,
     TRACEBACK,
     VARIABLE,
@@ -37,32 +39,25 @@ from .search import (
 class _Deleted(NamedTuple):
     name: str
     sizes: dict[Key, int]
-    reference: weakref.ref[Any] | None
+    reference: weakref.ref[object] | None
 
 
-def trim(frameworks: list[Framework], look: Look) -> Release:
-    """Release the frameworks' caches and nothing else."""
-    return Meter(frameworks, look).release()
+def trim(context: Context) -> Release:
+    return Meter(context.frameworks, context.read_gpus).release()
 
 
-def free(
-    shell: Any,
-    frameworks: list[Framework],
-    look: Look,
-    names: Sequence[str],
-    *,
-    everything: bool,
-    spared: set[int],
-) -> Release:
-    """`spared` has the ids of the outputs and errors that stay even with `everything`."""
+def free(context: Context, names: Sequence[str] = (), all: bool = False) -> Release:
+    shell, frameworks = context.shell, context.frameworks
     if mistake := _mistake(shell, names):
         raise ValueError(f"{mistake}; nothing was changed")
-    meter = Meter(frameworks, look)
+    # Whoever confirmed `all` had not seen what the cell that ran in between has left.
+    spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
+    meter = Meter(frameworks, context.read_gpus)
     notes = _drop_oom_traceback(shell, frameworks)
     deleted = _delete(shell, frameworks, names) if names else []
     if deleted:
         notes.append(f"Deleted {', '.join(each.name for each in deleted)}.")
-    if everything:
+    if all:
         notes += _drop_history(shell, frameworks, spared)
     gc.collect()
     release = meter.release()
@@ -73,8 +68,9 @@ def free(
     return release
 
 
-def pinned_by_traceback(shell: Any, frameworks: list[Framework]) -> int:
-    """The bytes that only an out-of-memory traceback keeps alive, or 0 if not worth a word."""
+def pinned_by_traceback(context: Context) -> int:
+    """The bytes that only an out-of-memory traceback keeps alive, or 0 if under 1 MiB."""
+    shell, frameworks = context.shell, context.frameworks
     sizes: dict[Key, int] = {}
     elsewhere: set[Key] = set()
     for root in _search(shell, frameworks, seconds=0.5).roots:
@@ -87,7 +83,7 @@ def pinned_by_traceback(shell: Any, frameworks: list[Framework]) -> int:
 
 
 def _search(
-    shell: Any,
+    shell: Shell,
     frameworks: list[Framework],
     *,
     always: bool = False,
@@ -99,7 +95,7 @@ def _search(
     return search(shell, frameworks, seconds=seconds)
 
 
-def _mistake(shell: Any, names: Sequence[str]) -> str | None:
+def _mistake(shell: Shell, names: Sequence[str]) -> str | None:
     known = retained.variables(shell) if names else {}
     for name in names:
         if name in known:
@@ -111,14 +107,14 @@ def _mistake(shell: Any, names: Sequence[str]) -> str | None:
     return None
 
 
-def _drop_oom_traceback(shell: Any, frameworks: list[Framework]) -> list[str]:
+def _drop_oom_traceback(shell: Shell, frameworks: list[Framework]) -> list[str]:
     failures = [each for each in retained.failures(shell) if out_of_memory(each.error, frameworks)]
     for failure in failures:
         retained.forget_failure(shell, failure)
     return ["Dropped the out-of-memory traceback, so %debug for it is gone."] if failures else []
 
 
-def _delete(shell: Any, frameworks: list[Framework], names: Sequence[str]) -> list[_Deleted]:
+def _delete(shell: Shell, frameworks: list[Framework], names: Sequence[str]) -> list[_Deleted]:
     values = {name: shell.user_ns[name] for name in names}
     roots = search(shell, frameworks, values, hidden=False).roots
     deleted = []
@@ -141,7 +137,7 @@ def _unnamed(findings: Findings) -> list[Root]:
     return [root for root in findings.roots if not named.issuperset(root.blocks)]
 
 
-def _drop_history(shell: Any, frameworks: list[Framework], spared: set[int]) -> list[str]:
+def _drop_history(shell: Shell, frameworks: list[Framework], spared: set[int]) -> list[str]:
     dropped = [
         root
         for root in _unnamed(_search(shell, frameworks))
@@ -158,7 +154,7 @@ def _drop_history(shell: Any, frameworks: list[Framework], spared: set[int]) -> 
 
 
 def _kept(findings: Findings) -> list[Kept]:
-    """All that `everything` would drop. What only shares another's memory is listed with it."""
+    """All that `all` would drop. What only shares another's memory is listed with it."""
     sizes = {root: sum(block.bytes for block in blocks) for root, blocks in findings.owned()}
     unnamed = _unnamed(findings)
     labels = {root: [root.label] for root in unnamed if root in sizes}
@@ -171,7 +167,7 @@ def _kept(findings: Findings) -> list[Kept]:
 
 
 def _survivors(
-    shell: Any,
+    shell: Shell,
     frameworks: list[Framework],
     deleted: list[_Deleted],
     remaining: Findings,

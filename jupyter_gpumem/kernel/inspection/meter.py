@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-from .. import cuda
-from ..frameworks import usage_on
+from .. import cuda, faults
+from ..frameworks import counters_on
 from ..frameworks.base import Framework
-from ..protocol import Gpu, Look, Release, Usage
+from ..protocol import Counters, Gpu, ReadGpus, Release
 from ..sizes import MIB, format_bytes, known_sum
 
-_WORTH_A_WORD = 32 * MIB
+_WORTH_MENTIONING = 32 * MIB
 
 
 class Meter:
     """The driver's and the frameworks' figures, before and after."""
 
-    def __init__(self, frameworks: list[Framework], look: Look) -> None:
+    def __init__(self, frameworks: list[Framework], read_gpus: ReadGpus) -> None:
         self._frameworks = frameworks
-        self._look = look
-        self._held = _own(look())
-        self._usages = self._read()
+        self._read_gpus = read_gpus
+        self._held = _own(read_gpus())
+        self._allocators = self._read()
 
-    def _read(self) -> dict[tuple[cuda.Device, Framework], Usage]:
+    def _read(self) -> dict[tuple[cuda.Device, Framework], Counters]:
         return {
-            (device, framework): usage
+            (device, framework): counters
             for device in cuda.contexts()
-            for framework, usage in usage_on(device, self._frameworks).items()
+            for framework, counters in counters_on(device, self._frameworks).items()
         }
 
     def _drops(self) -> dict[Framework, tuple[int, int]]:
         """For each framework, how far its memory in use has fallen, and how far its cache."""
         drops: dict[Framework, tuple[int, int]] = {}
         for key, now in self._read().items():
-            earlier, (allocated, cached) = self._usages.get(key, now), drops.get(key[1], (0, 0))
+            earlier, (allocated, cached) = self._allocators.get(key, now), drops.get(key[1], (0, 0))
             drops[key[1]] = (
                 allocated + (earlier["allocated"] or 0) - (now["allocated"] or 0),
                 cached + (earlier["cached"] or 0) - (now["cached"] or 0),
@@ -44,7 +44,7 @@ class Meter:
     def release(self) -> Release:
         """Empty the caches, and report all that has changed."""
         notes = self._empty_caches()
-        after, drops = _own(self._look()), self._drops()
+        after, drops = _own(self._read_gpus()), self._drops()
         freed = None if self._held is None or after is None else max(0, self._held - after)
         given_up = sum(sum(drop) for framework, drop in drops.items() if not framework.keeps_pool)
         if freed:
@@ -75,13 +75,14 @@ class Meter:
 
     def _empty_caches(self) -> list[str]:
         notes = []
-        for device, framework in self._usages:
+        for device, framework in self._allocators:
             try:
                 framework.release(device)
             except Exception as error:  # after a device-side assert, every CUDA call fails
+                faults.record(f"emptying {framework.title}'s cache", error)
                 reason = str(error).partition("\n")[0]
                 notes.append(f"{framework.title} could not empty its cache: {reason}")
-            if (stranded := framework.stranded(device)) >= _WORTH_A_WORD:
+            if (stranded := framework.stranded(device)) >= _WORTH_MENTIONING:
                 notes.append(
                     f"{format_bytes(stranded)} of {framework.title}'s cache lies between live "
                     f"tensors. {framework.title} can reuse it, but cannot give it back."

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 
+from .. import faults
 from ..frameworks.base import FixedAtStart, Framework
 from ..protocol import Shortage
 from . import retained
@@ -18,7 +18,7 @@ def _find(
 ) -> tuple[Framework, BaseException] | None:
     for cause in retained.causes(error):
         for framework in frameworks:
-            with contextlib.suppress(Exception):  # a framework that has moved its error class
+            with faults.contained(f"recognising {framework.title}'s errors"):
                 if framework.imported() and framework.is_out_of_memory(cause):
                     return framework, cause
     return None

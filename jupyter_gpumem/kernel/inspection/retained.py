@@ -8,6 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 from .. import introspect
+from ..shell import Shell
 
 _RECENT = ("_", "__", "___")
 _IPYTHONS_OWN = ("In", "Out", "exit", "quit", "get_ipython", "open")
@@ -25,8 +26,13 @@ class Failure(NamedTuple):
         name = "earlier error" if self.error is None else introspect.class_name(self.error)
         return f"last traceback ({name})"
 
+    def has(self, traceback: TracebackType | None) -> bool:
+        """Under `%xmode Plain`, IPython keeps the traceback of an error's cause."""
+        chain = [introspect.read(BaseException, "__traceback__", e) for e in causes(self.error)]
+        return any(_same(traceback, each) for each in (self.traceback, *chain))
 
-def variables(shell: Any) -> dict[str, object]:
+
+def variables(shell: Shell) -> dict[str, object]:
     """The user's own names, those from a start-up file included."""
     names = dict(shell.user_ns)
     if not all(type(name) is str for name in names):
@@ -37,7 +43,7 @@ def variables(shell: Any) -> dict[str, object]:
     return names
 
 
-def forget_variable(shell: Any, name: str) -> None:
+def forget_variable(shell: Shell, name: str) -> None:
     """Delete a name, and its twin from a start-up file or a script."""
     value = shell.user_ns.pop(name)
     for namespace in (shell.user_ns_hidden, *script_namespaces(shell)):
@@ -45,14 +51,16 @@ def forget_variable(shell: Any, name: str) -> None:
             del namespace[name]
 
 
-def script_namespaces(shell: Any) -> list[dict[str, object]]:
+def script_namespaces(shell: Shell) -> list[dict[str, object]]:
     """The globals of the scripts from which %run has copied variables."""
     return [vars(module) for module in getattr(shell, "_main_mod_cache", {}).values()]
 
 
-def outputs(shell: Any) -> list[tuple[str, object]]:
+def outputs(shell: Shell) -> list[tuple[str, object]]:
     """Each object in the output history once, under its best name."""
-    entries = [(f"Out[{number}]", value) for number, value in _numbered(shell).items()]
+    entries = [
+        (f"Out[{number}]", value) for number, value in shell.history_manager.output_hist.items()
+    ]
     entries += [(name, shell.user_ns_hidden[name]) for name in _output_names(shell)]
     entries += [(name, getattr(shell.displayhook, name, None)) for name in _RECENT]
     entries.append(("_", getattr(shell.last_execution_result, "result", None)))
@@ -62,28 +70,24 @@ def outputs(shell: Any) -> list[tuple[str, object]]:
     return list(distinct.values())
 
 
-def left_by_last_cell(shell: Any) -> set[int]:
+def left_by_last_cell(shell: Shell) -> set[int]:
     """The ids of the last cell's output and error."""
     left = (getattr(shell.last_execution_result, n, None) for n in ("result", "error_in_exec"))
     return {id(each) for each in left if each is not None}
-
-
-def _numbered(shell: Any) -> dict[int, object]:
-    return shell.history_manager.output_hist  # type: ignore[no-any-return]
 
 
 def is_output_name(name: str) -> bool:
     return re.fullmatch(r"_{1,3}|_\d+|Out\[\d+\]", name) is not None
 
 
-def _output_names(shell: Any) -> list[str]:
+def _output_names(shell: Shell) -> list[str]:
     return list(filter(is_output_name, shell.user_ns_hidden))
 
 
-def forget_outputs(shell: Any, values: list[object]) -> None:
+def forget_outputs(shell: Shell, values: list[object]) -> None:
     """Remove objects from the output history, in every place that holds them."""
     ids = set(map(id, values))
-    numbered = _numbered(shell)
+    numbered = shell.history_manager.output_hist
     for number in [number for number, entry in numbered.items() if id(entry) in ids]:
         del numbered[number]
     for name in _output_names(shell):
@@ -98,11 +102,11 @@ def forget_outputs(shell: Any, values: list[object]) -> None:
     for name in _RECENT:
         if id(getattr(shell.displayhook, name, None)) in ids:
             setattr(shell.displayhook, name, "")
-    if id(getattr(shell.last_execution_result, "result", None)) in ids:
+    if shell.last_execution_result and id(shell.last_execution_result.result) in ids:
         shell.last_execution_result.result = None
 
 
-def failures(shell: Any) -> list[Failure]:
+def failures(shell: Shell) -> list[Failure]:
     """The stored tracebacks: as a rule one, which several places share.
 
     A mistyped magic or a syntax error replaces `sys.last_value` alone, and the debugger keeps
@@ -121,17 +125,17 @@ def failures(shell: Any) -> list[Failure]:
         Failure(e, introspect.read(BaseException, "__traceback__", e)) for e in errors.values()
     ]
     for traceback in (getattr(sys, "last_traceback", None), formatted):
-        if traceback and not any(_same(traceback, failure.traceback) for failure in found):
+        if traceback and not any(failure.has(traceback) for failure in found):
             found.append(Failure(None, traceback))
     return found
 
 
-def _formatter_traceback(shell: Any) -> TracebackType | None:
+def _formatter_traceback(shell: Shell) -> TracebackType | None:
     traceback = getattr(shell.InteractiveTB, "tb", None)
     return traceback if isinstance(traceback, TracebackType) else None
 
 
-def _debugged_frame(shell: Any) -> FrameType | None:
+def _debugged_frame(shell: Shell) -> FrameType | None:
     cell = getattr(getattr(shell.InteractiveTB, "pdb", None), "botframe", None)
     return getattr(cell, "f_back", None)
 
@@ -152,12 +156,12 @@ def _same(first: TracebackType | None, second: TracebackType | None) -> bool:
     return first is second
 
 
-def forget_failure(shell: Any, failure: Failure) -> None:
+def forget_failure(shell: Shell, failure: Failure) -> None:
     """Drop IPython's references to a failure. An exception that the user kept stays whole."""
     if _same(getattr(sys, "last_traceback", None), failure.traceback):
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
-    if _same(_formatter_traceback(shell), failure.traceback):
+    if failure.has(_formatter_traceback(shell)):
         shell.InteractiveTB.tb = None
     if failure.error is None:
         return

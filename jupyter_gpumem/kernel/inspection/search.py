@@ -7,7 +7,6 @@ Roots take turns, so that one huge list cannot use up the time that the others n
 from __future__ import annotations
 
 import collections
-import contextlib
 import gc
 import itertools
 import logging
@@ -16,20 +15,23 @@ import time
 import types
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
-from .. import introspect
-from ..frameworks import autograd
+from .. import faults, introspect
+from ..frameworks import LIBRARIES
 from ..frameworks.base import Block, Framework
+from ..protocol import PartKind
+from ..shell import Shell
 from . import retained
 
-VARIABLE, TRACEBACK, OUTPUT = "variable", "traceback", "output"
+VARIABLE: Final = "variable"
+TRACEBACK: Final = "traceback"
+OUTPUT: Final = "output"
 BUDGET_SECONDS = 1.4
-LIBRARIES = {"torch", "tensorflow", "keras", "tf_keras", "jax", "flax", "paddle", "cupy"}
 
 Key = tuple[int, Hashable]  # a block's GPU and its key there
 
-_TURN = 2000  # objects
+_BATCH = 2000  # objects
 _SLICE_SECONDS = 0.01
 _MOST_ATTRIBUTES = 200
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
@@ -41,7 +43,7 @@ _LEAF, _SEQUENCE, _OTHER = object(), object(), object()
 class Root:
     """Something that the user can name or drop, and the memory that it keeps alive."""
 
-    kind: str
+    kind: PartKind
     label: str
     value: Any
     name: str = ""  # of the variable
@@ -76,7 +78,7 @@ def listed(names: list[str], *, most: int = 8) -> str:
     return ", ".join(names[:most]) + more
 
 
-def _claim(root: Root) -> tuple[int, int, int]:
+def _ownership_order(root: Root) -> tuple[int, int, int]:
     """Who owns shared memory: a model before its optimizer, and a tensor before a view of it."""
     blocks = root.blocks.values()
     size, viewed = sum(each.bytes for each in blocks), sum(each.viewed for each in blocks)
@@ -85,23 +87,28 @@ def _claim(root: Root) -> tuple[int, int, int]:
 
 class _Search:
     def __init__(
-        self, shell: Any, array_types: dict[Framework, tuple[type, ...]], seconds: float
+        self, shell: Shell, array_types: dict[Framework, tuple[type, ...]], seconds: float
     ) -> None:
         self._deadline = time.monotonic() + seconds
         self._array_types = array_types
         # By the class's id, since hashing a class can run its metaclass's code.
         self._kinds: dict[int, object] = {id(list): _SEQUENCE, id(tuple): _SEQUENCE}
         self._storage: dict[int, dict[str, Any]] = {}
-        # Through these, everything would lead to everything.
-        hubs = [shell, shell.displayhook, shell.history_manager, getattr(shell, "kernel", None)]
-        hubs += [shell.user_ns, shell.user_global_ns, shell.user_ns_hidden]
-        hubs += [*retained.script_namespaces(shell), *introspect.module_globals().values()]
-        self._barriers = set(map(id, hubs))
+        # These refer to every variable, so the walk stops at them.
+        namespaces = [
+            shell,
+            shell.displayhook,
+            shell.history_manager,
+            getattr(shell, "kernel", None),
+        ]
+        namespaces += [shell.user_ns, shell.user_global_ns, shell.user_ns_hidden]
+        namespaces += [*retained.script_namespaces(shell), *introspect.module_globals().values()]
+        self._barriers = set(map(id, namespaces))
         loops = [sys.modules["asyncio"].AbstractEventLoop] if "asyncio" in sys.modules else []
         self._leaves: tuple[type, ...] = (*_LEAVES, logging.Logger, *loops)
 
     def run(self, hidden: list[Root], variables: Mapping[str, object]) -> Findings:
-        unread = iter(self._worth_a_look(variables))
+        unread = iter(self._in_order_of_promise(variables))
         fresh = itertools.chain(
             ((root, root.value) for root in hidden),
             (piece for name in unread for piece in self._pieces(name, variables[name])),
@@ -137,29 +144,31 @@ class _Search:
                 break
         unfinished = (root.name or root.label for root in (*(r for r, _ in waiting), *begun))
         skipped = [*dict.fromkeys(unfinished), *unread]
-        return Findings(sorted((root for root in roots if root.blocks), key=_claim), skipped)
+        return Findings(
+            sorted((root for root in roots if root.blocks), key=_ownership_order), skipped
+        )
 
-    def _worth_a_look(self, variables: Mapping[str, object]) -> list[str]:
+    def _in_order_of_promise(self, variables: Mapping[str, object]) -> list[str]:
         """The names of arrays, then of models and the like, then of the rest."""
         arrays: list[str] = []
         models: list[str] = []
         rest: list[str] = []
-        shelves: dict[int, list[str]] = {}
+        lists: dict[int, list[str]] = {}
         for name, value in variables.items():
-            shelf = shelves.get(id(type(value)))
-            if shelf is None:
+            names = lists.get(id(type(value)))
+            if names is None:
                 cls = type(value)
                 if isinstance(kind := self._kind(cls), Framework):
-                    shelf = arrays
+                    names = arrays
                 elif kind is _LEAF and not introspect.is_subclass(cls, (type,)):
-                    shelf = []
+                    names = []
                 else:
-                    shelf = models if _from_library(cls) else rest
-                shelves[id(cls)] = shelf
-            shelf.append(name)
+                    names = models if _from_library(cls) else rest
+                lists[id(cls)] = names
+            names.append(name)
         return arrays + models + rest
 
-    def _pieces(self, name: str, value: Any) -> Iterator[tuple[Root, object]]:
+    def _pieces(self, name: str, value: object) -> Iterator[tuple[Root, object]]:
         """A variable under the labels that tell its user most, each with where to start."""
         cls = type(value)
         for key, item in self._attributes(value).items():
@@ -189,7 +198,7 @@ class _Search:
         return kind
 
     def _walk(self, root: Root, start: object) -> Iterator[bool]:
-        """Collect the root's blocks, and yield True after each turn that leaves work."""
+        """Collect the root's blocks, and yield True after each batch that leaves work."""
         kinds, barriers = self._kinds, self._barriers
         # An attribute does not lead back to its owner. The values keep their ids from being reused.
         seen: dict[int, object] = {} if start is root.value else {id(root.value): root.value}
@@ -197,8 +206,8 @@ class _Search:
         streams: list[Iterator[Any]] = [iter([start])]
         work = 0
         while streams:
-            batch = list(itertools.islice(streams[-1], _TURN))
-            if len(batch) < _TURN:
+            batch = list(itertools.islice(streams[-1], _BATCH))
+            if len(batch) < _BATCH:
                 streams.pop()
             opened = []
             for item in batch:
@@ -206,17 +215,17 @@ class _Search:
                 if kind is _LEAF or id(item) in seen or id(item) in barriers:
                     continue
                 seen[id(item)] = item
-                if kind is _SEQUENCE and len(item) > _TURN:
+                if kind is _SEQUENCE and len(item) > _BATCH:
                     streams.append(iter(item))
                     continue
                 opened.append(item)
                 if isinstance(kind, Framework) and _collect(root, kind, item):
-                    streams.append(autograd.kept_by(item, nodes))
+                    streams.append(kind.graph(item, nodes))
             if found := gc.get_referents(*opened):
                 streams.append(iter(found))
             root.has_graph |= bool(nodes)
             work += len(batch) + 10
-            if streams and work >= _TURN:
+            if streams and work >= _BATCH:
                 work = 0
                 yield True
 
@@ -233,7 +242,8 @@ def _collect(root: Root, framework: Framework, array: object) -> bool:
     """Add an array's memory to a root. Return whether there is a graph behind it to follow."""
     try:
         blocks = list(framework.blocks(array))
-    except Exception:  # an array with no memory of its own to show, such as a wrapper or a fake
+    except Exception as error:  # a wrapper has no memory of its own to show
+        faults.record(f"finding the memory of a {framework.title} array", error)
         return False
     for block in blocks:
         key = block.ordinal, block.key
@@ -247,10 +257,10 @@ def _collect(root: Root, framework: Framework, array: object) -> bool:
             root.pool = framework.title
         root.has_graph |= block.has_graph
     # A loss that was moved to the CPU has no block, and keeps its graph all the same.
-    return framework.package == "torch" and (not blocks or blocks[0].has_graph)
+    return not blocks or blocks[0].has_graph
 
 
-def _hidden_roots(shell: Any) -> list[Root]:
+def _hidden_roots(shell: Shell) -> list[Root]:
     return [
         *(Root(TRACEBACK, each.label, each) for each in retained.failures(shell)),
         *(Root(OUTPUT, label, value) for label, value in retained.outputs(shell)),
@@ -258,7 +268,7 @@ def _hidden_roots(shell: Any) -> list[Root]:
 
 
 def search(
-    shell: Any,
+    shell: Shell,
     frameworks: list[Framework],
     variables: Mapping[str, object] | None = None,
     *,
@@ -271,7 +281,7 @@ def search(
     """
     array_types = {}
     for framework in frameworks:
-        with contextlib.suppress(Exception):  # a release that has moved them: shown as unreachable
+        with faults.contained(f"finding {framework.title}'s array types"):
             if framework.started():
                 array_types[framework] = framework.array_types()
     if not array_types:

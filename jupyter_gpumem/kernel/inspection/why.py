@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import cuda
-from ..frameworks import combined, usage_on
+from ..context import Context
+from ..frameworks import counters_on
 from ..frameworks.base import Block, Framework
-from ..protocol import Breakdown, Explanation, Gpu, Part, bare
+from ..protocol import Breakdown, Explanation, Part, PartKind, by_key, combined
 from ..sizes import MIB, format_bytes
 from .oom import out_of_memory
 from .search import OUTPUT, TRACEBACK, VARIABLE, Findings, Key, Root, search
 
 _MOST_ROWS = 12  # of each kind
-_SUMMARIES = {
+_SUMMARIES: dict[PartKind, tuple[str, str]] = {
     VARIABLE: ("variables", "%gpumem free NAME"),
     TRACEBACK: ("tracebacks", "%gpumem free --all"),
     OUTPUT: ("outputs", "%gpumem free --all"),
@@ -21,13 +20,13 @@ _SUMMARIES = {
 _RESTART = "only a restart"
 
 
-def explain(shell: Any, frameworks: list[Framework], gpus: list[Gpu]) -> Explanation:
+def explain(context: Context) -> Explanation:
+    shell, frameworks, gpus = context.shell, context.frameworks, by_key(context.read_gpus())
     findings = search(shell, frameworks)
-    by_uuid = {bare(gpu["uuid"]): gpu for gpu in gpus}
-    contexts = {device.uuid: device for device in cuda.contexts()}
+    contexts = {device.key: device for device in cuda.contexts()}
     devices = []
-    for uuid in {**by_uuid, **contexts}:
-        gpu, device = by_uuid.get(uuid), contexts.get(uuid)
+    for key in {**gpus, **contexts}:
+        gpu, device = gpus.get(key), contexts.get(key)
         own, children = (gpu["own"], gpu["children"]) if gpu else (None, 0)
         if not (device or own or children):
             continue
@@ -36,7 +35,7 @@ def explain(shell: Any, frameworks: list[Framework], gpus: list[Gpu]) -> Explana
         parts.append(_part("children", "child processes", children, "", "end those processes"))
         devices.append(
             Breakdown(
-                uuid=gpu["uuid"] if gpu else f"GPU-{uuid}",
+                uuid=gpu["uuid"] if gpu else f"GPU-{key}",
                 index=gpu["index"] if gpu else None,
                 bytes=None if own is None else own + children,
                 parts=[part for part in parts if part["bytes"]],
@@ -50,7 +49,7 @@ def explain(shell: Any, frameworks: list[Framework], gpus: list[Gpu]) -> Explana
     return Explanation(devices=devices, notes=notes)
 
 
-def _part(kind: str, label: str, size: int, detail: str, remedy: str) -> Part:
+def _part(kind: PartKind, label: str, size: int, detail: str, remedy: str) -> Part:
     return Part(kind=kind, label=label, bytes=size, detail=detail, remedy=remedy)
 
 
@@ -115,8 +114,8 @@ def _balance(
     found: list[Part], device: cuda.Device | None, frameworks: list[Framework], own: int | None
 ) -> list[Part]:
     """Add what the search cannot see, and make the sum the driver's figure."""
-    usages = usage_on(device, frameworks) if device else {}
-    allocated = combined(list(usages.values()))["allocated"]
+    allocators = counters_on(device, frameworks) if device else {}
+    allocated = combined(allocators.values())["allocated"]
     parts = _within(found, allocated)
     unreachable = (allocated or 0) - sum(part["bytes"] for part in parts)
     if unreachable >= MIB:
@@ -125,11 +124,11 @@ def _balance(
         label = "live, but not reachable by name"
         parts.append(_part("unreachable", label, unreachable, detail, remedy))
     hidden_pools = []
-    for framework, usage in usages.items():
-        if usage["cached"] is None:
+    for framework, counters in allocators.items():
+        if counters["cached"] is None:
             hidden_pools.append(f"{framework.title}'s pool")
         elif device:
-            parts += _cache(framework, device, usage["cached"])
+            parts += _cache(framework, device, counters["cached"])
     if own is None:
         return parts
     parts = _within(parts, own)

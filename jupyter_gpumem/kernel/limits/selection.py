@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .. import cuda
+from ..context import Context
 from ..environment import Override
-from ..protocol import APPLIED, NEEDS_RESTART, PENDING, Gpu, Setting, bare
+from ..protocol import DeviceKey, Gpu, Setting, State, by_key
+from .visible_devices import ORDER, VISIBLE, matching, matching_unprefixed, parse
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
-ORDER = "CUDA_DEVICE_ORDER"
+_ASK_CUDA = "import sys; sys.path.append(sys.argv[1]); import kernel.cuda as c; c.print_devices()"
 _UNNAMED = "whichever GPUs CUDA finds: none can be named, and %gpumem doctor says why"
 
 
@@ -28,14 +28,7 @@ def _initial_environment() -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries if "=" in entry) or dict(os.environ)
 
 
-def _matches(word: str, gpus: list[Gpu]) -> list[Gpu]:
-    if re.fullmatch("[0-9]+", word):
-        return [gpu for gpu in gpus if gpu["index"] == int(word)]
-    if word.upper().startswith(("GPU-", "MIG-")):
-        return [gpu for gpu in gpus if gpu["uuid"].lower().startswith(word.lower())]
-    if "-" in word[1:]:  # as PyTorch prints it
-        return [gpu for gpu in gpus if bare(gpu["uuid"]).lower().startswith(word.lower())]
-    return []
+_INITIAL = _initial_environment()
 
 
 def _in_cuda_order(environment: Mapping[str, str], gpus: list[Gpu]) -> bool:
@@ -43,43 +36,34 @@ def _in_cuda_order(environment: Mapping[str, str], gpus: list[Gpu]) -> bool:
     return (
         environment.get(VISIBLE, "").strip()[:1].isdigit()
         and environment.get(ORDER) != "PCI_BUS_ID"
-        and len(_listed(environment, gpus)) != len(gpus)
+        and len(parse(environment, gpus).gpus) != len(gpus)
     )
 
 
-def _listed(environment: Mapping[str, str], gpus: list[Gpu]) -> list[Gpu]:
-    """The GPUs that an environment names, if CUDA numbers them as NVML does."""
-    if VISIBLE not in environment:
-        return gpus
-    found: list[Gpu] = []
-    for word in environment[VISIBLE].split(","):
-        matches = _matches(word.strip(), gpus)
-        if not matches:  # a bad entry ends the list
-            break
-        found += matches
-    return found
-
-
-def _with_uuids(uuids: list[str], gpus: list[Gpu]) -> list[Gpu]:
-    return [gpu for uuid in uuids for gpu in gpus if bare(gpu["uuid"]) == uuid]
+def _with_keys(keys: Iterable[DeviceKey], gpus: list[Gpu]) -> list[Gpu]:
+    known = by_key(gpus)
+    return [known[key] for key in keys if key in known]
 
 
 def visible(gpus: list[Gpu]) -> list[Gpu]:
     """The GPUs that CUDA sees, or would see if it started now."""
     if cuda.started():
-        return _with_uuids([device.uuid for device in cuda.devices()], gpus)
-    return _listed(os.environ, gpus)
+        return _with_keys([device.key for device in cuda.devices()], gpus)
+    return parse(os.environ, gpus).gpus
 
 
 def _describe(gpus: list[Gpu]) -> str:
     return "GPU " + ", ".join(str(gpu["index"]) for gpu in gpus) if gpus else "no GPU"
 
 
-class Choice:
+def use(context: Context, gpus: str | None = None) -> Setting:
+    return context.shared.get(Selection).use(gpus, context.read_gpus())
+
+
+class Selection:
     """The kernel's choice of GPUs, within those that it was started with."""
 
-    def __init__(self) -> None:
-        self._initial = _initial_environment()
+    def __init__(self, _frameworks: object) -> None:
         self._visible = Override(VISIBLE)
         self._order = Override(ORDER)
 
@@ -91,7 +75,7 @@ class Choice:
             if wanted is not None:
                 self._export(chosen, gpus)
             summary = f"This kernel will use {self._foreseen(gpus)}."
-            return _answer(summary, PENDING, "takes effect when CUDA starts")
+            return _answer(summary, "pending", "takes effect when CUDA starts")
         current = visible(gpus)
         unnamed = cuda.devices() and not current
         summary = f"This kernel uses {_UNNAMED if unnamed else _describe(current)}."
@@ -100,16 +84,16 @@ class Choice:
         else:
             unchanged = chosen is None or (chosen == current and not unnamed)
         if unchanged:
-            return _answer(summary, APPLIED, "CUDA started with this choice")
+            return _answer(summary, "applied", "CUDA started with this choice")
         reason = "CUDA has started, which fixes the choice; restart and run this line first"
-        return _answer(summary, NEEDS_RESTART, reason)
+        return _answer(summary, "needs restart", reason)
 
     def _foreseen(self, gpus: list[Gpu]) -> str:
         if not gpus and os.environ.get(VISIBLE) != "":
             return _UNNAMED
         if not _in_cuda_order(os.environ, gpus):
             return _describe(visible(gpus))
-        if all(os.environ.get(name) == self._initial.get(name) for name in (VISIBLE, ORDER)):
+        if all(os.environ.get(name) == _INITIAL.get(name) for name in (VISIBLE, ORDER)):
             return _describe(self._allowed(gpus))
         return f"{VISIBLE}={os.environ[VISIBLE]}, in CUDA's order, which need not be nvidia-smi's"
 
@@ -130,7 +114,7 @@ class Choice:
             return [max(allowed, key=lambda gpu: (gpu["free"] or 0) + (gpu["own"] or 0))]
         chosen: list[Gpu] = []
         for word in words:
-            matches = _matches(word, gpus)
+            matches = matching(word, gpus) or matching_unprefixed(word.lower(), gpus)
             if len(matches) > 1:
                 uuids = ", ".join(gpu["uuid"] for gpu in matches)
                 raise ValueError(f"{word!r} fits several devices; name one of {uuids}")
@@ -148,12 +132,12 @@ class Choice:
         return chosen
 
     def _allowed(self, gpus: list[Gpu]) -> list[Gpu]:
-        if not _in_cuda_order(self._initial, gpus):
-            return _listed(self._initial, gpus)
+        if not _in_cuda_order(_INITIAL, gpus):
+            return parse(_INITIAL, gpus).gpus
         try:
             child = subprocess.run(
-                [sys.executable, "-I", "-S", cuda.__file__],
-                env=self._initial,
+                [sys.executable, "-I", "-S", "-c", _ASK_CUDA, Path(cuda.__file__).parents[1]],
+                env=_INITIAL,
                 capture_output=True,
                 text=True,
                 timeout=30,
@@ -161,7 +145,7 @@ class Choice:
             )
         except (OSError, subprocess.SubprocessError) as error:
             raise ValueError(f"cannot tell which GPUs {VISIBLE} gave this kernel") from error
-        return _with_uuids(child.stdout.split(), gpus)
+        return _with_keys(map(DeviceKey, child.stdout.split()), gpus)
 
     def _export(self, chosen: list[Gpu] | None, gpus: list[Gpu]) -> None:
         # Some libraries reject UUIDs, but with MIG or a lost GPU the numbers no longer line up.
@@ -174,7 +158,7 @@ class Choice:
         self._order.set("PCI_BUS_ID" if chosen and numbered else None)
 
 
-def _answer(summary: str, state: str, reason: str) -> Setting:
+def _answer(summary: str, state: State, reason: str) -> Setting:
     return Setting(
         summary=summary,
         bytes=None,

@@ -5,12 +5,43 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .. import cuda
+from ..context import Context
 from ..environment import Override
-from ..frameworks import growth_environment, usage_on
+from ..frameworks import PREALLOCATING, counters_on, growth_environment
 from ..frameworks.base import Framework, Wanted
-from ..protocol import APPLIED, NEEDS_RESTART, NOT_APPLIED, PENDING, Gpu, Setting, bare
+from ..protocol import Gpu, Setting, by_key
 from ..sizes import MIB, Limit, format_bytes, parse_limit
 from . import selection
+
+
+def limit(context: Context, limit: object = None) -> Setting:
+    settings, gpus = context.shared.get(Settings), context.read_gpus()
+    if limit is not None:
+        settings.set_limit(limit, gpus)
+    return settings.describe_limit(gpus)
+
+
+def growth(context: Context, on: bool | None = None) -> Setting:
+    settings = context.shared.get(Settings)
+    if on is not None:
+        settings.set_growth(on)
+    return settings.describe_growth()
+
+
+def parse_growth(word: str) -> bool:
+    if word.lower() not in ("on", "true", "off", "false"):
+        raise ValueError(f"growth takes on or off, not {word!r}")
+    return word.lower() in ("on", "true")
+
+
+def summarize(setting: Setting) -> dict[str, object]:
+    states = setting["states"]
+    lines = [f"{each['name']}: {each['state']} ({each['reason']})" for each in states]
+    return {
+        "message": setting["summary"],
+        "notes": lines + setting["warnings"],
+        "needs_restart": any(each["state"] not in ("applied", "pending") for each in states),
+    }
 
 
 class Settings:
@@ -53,7 +84,7 @@ class Settings:
     def problem(self) -> str | None:
         """Why the limit does not hold for a framework in use. Safe on any thread."""
         states = [each.state() for each in self._frameworks if self.limit and each.imported()]
-        failed = [state for state in states if state["state"] in (NEEDS_RESTART, NOT_APPLIED)]
+        failed = [state for state in states if state["state"] in ("needs restart", "not applied")]
         return "; ".join(state["reason"] for state in failed) or None
 
     def describe_limit(self, gpus: list[Gpu]) -> Setting:
@@ -87,36 +118,37 @@ class Settings:
         notes, installed = [], self._installed()
         if self.grows:
             summary = "Growth is on: frameworks take memory as they need it."
-            if self.limit is None and any(each.package == "jax" for each in installed):
-                notes.append("JAX still stops at 75% of the GPU; %gpumem limit 1 lifts that.")
+            notes = [each.growth_note for each in installed if each.growth_note and not self.limit]
         else:
-            summary = "Growth is off: TensorFlow and JAX take their whole share at once."
+            summary = f"Growth is off: {PREALLOCATING} take their whole share at once."
         states = [each.growth_state() for each in installed]
         return Setting(summary=summary, bytes=None, states=states, notes=notes, warnings=[])
 
     def _installed(self) -> list[Framework]:
-        return [each for each in self._frameworks if each.installed()]
+        return [each for each in self._frameworks if each.folder()]
 
     def _lower_caps(self, limit: Limit) -> Iterator[str]:
         for device in cuda.contexts():
-            for framework, usage in usage_on(device, self._frameworks).items():
-                if usage["limit"] and usage["limit"] < 0.99 * limit.bytes_of(device.total):
-                    yield f"{framework.title} has a lower cap, {format_bytes(usage['limit'])}."
+            for framework, counters in counters_on(device, self._frameworks).items():
+                if counters["limit"] and counters["limit"] < 0.99 * limit.bytes_of(device.total):
+                    yield f"{framework.title} has a lower cap, {format_bytes(counters['limit'])}."
 
     def _excess(self, limit: Limit, gpus: list[Gpu]) -> Iterator[str]:
-        driver_figures = {bare(gpu["uuid"]): gpu["own"] for gpu in gpus}
+        driver_figures = {key: gpu["own"] for key, gpu in by_key(gpus).items()}
         for device in cuda.contexts():
-            usages = usage_on(device, self._frameworks)
+            allocators = counters_on(device, self._frameworks)
             held = {
-                framework.title: (usage["allocated"] or 0) + usage["cached"]
-                for framework, usage in usages.items()
-                if usage["cached"] is not None
+                framework.title: (counters["allocated"] or 0) + counters["cached"]
+                for framework, counters in allocators.items()
+                if counters["cached"] is not None
             }
-            uncounted = [usage for usage in usages.values() if usage["cached"] is None]
-            if uncounted or not usages:
+            uncounted = [counters for counters in allocators.values() if counters["cached"] is None]
+            if uncounted or not allocators:
                 # The driver's figure includes the context, which a cap in force keeps out of this.
-                rest = (driver_figures.get(device.uuid) or 0) - sum(held.values())
-                most = sum(usage["limit"] or device.total for usage in uncounted) or device.total
+                rest = (driver_figures.get(device.key) or 0) - sum(held.values())
+                most = (
+                    sum(counters["limit"] or device.total for counters in uncounted) or device.total
+                )
                 held["This kernel"] = min(rest, most)
             for name, size in held.items():
                 if size > limit.bytes_of(device.total):
@@ -130,8 +162,8 @@ class Settings:
             growth = framework.growth_state()
             if (
                 (self.grows or framework.growth_variable)
-                and growth["state"] not in (APPLIED, PENDING)
-                and framework.state()["state"] != NEEDS_RESTART  # which says it already
+                and growth["state"] not in ("applied", "pending")
+                and framework.state()["state"] != "needs restart"  # which says it already
             ):
                 yield f"Growth for {framework.title}: {growth['state']} ({growth['reason']})."
 

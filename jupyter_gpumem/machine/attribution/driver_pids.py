@@ -1,146 +1,177 @@
-"""Which of the driver's pids are processes of ours.
+"""Whether the pids that the driver lists are those of our process table.
 
 In a container the driver may give the host's pids, or none, and a host's pid can be the number
-of an unrelated local process. So a pid counts only as far as the process table bears it out.
+of an unrelated local process. `CASES` decides, and nothing is named or signalled by a pid that
+it rejects.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import enum
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..readings import NOTABLE_BYTES, DeviceReading, DriverReading, ProcessTable, Report, Viewer
+from ..readings import NOTABLE_BYTES, DriverReading, ProcessList, ProcessTable, Viewer
 
 
-class Gpu(NamedTuple):
-    uuid: str
-    number: int
-    node: str
+class Verdict(enum.Enum):
+    CONFIRMED = "the pids are ours, and a process bears that out"
+    ASSUMED = "nothing speaks for or against the pids"
+    REJECTED = "the pids are another namespace's, or are withheld"
+
+
+class Observed(NamedTuple):
+    in_container: bool = False
+    lists_anyone: bool = False
+    gpu_in_use: bool = False
+    match: bool = False  # a listed pid has CUDA open, or had before it died
+    mismatch: bool = False  # a listed pid belongs to a process that does not use a GPU
+    unknown_pid: bool = False  # a listed pid belongs to no process
+    unlisted_context: bool = False  # a kernel reports a context, and is not listed
+    unlisted_program: bool = False  # a program without our agent has CUDA open, and is not listed
+
+
+class Case(NamedTuple):
+    name: str
+    verdict: Verdict
+    applies: Callable[[Observed], bool]
+
+
+# The first case that applies decides.
+CASES = (
+    Case("a kernel's context is not listed", Verdict.REJECTED, lambda o: o.unlisted_context),
+    Case(
+        "in a container, one wrong pid means that the right ones may be coincidences",
+        Verdict.REJECTED,
+        lambda o: o.in_container and o.mismatch,
+    ),
+    Case("a listed process has CUDA open", Verdict.CONFIRMED, lambda o: o.match),
+    Case("the listed processes do not use a GPU", Verdict.REJECTED, lambda o: o.mismatch),
+    Case(
+        "in a container, none of the listed pids is a CUDA program",
+        Verdict.REJECTED,
+        lambda o: o.in_container and o.lists_anyone,
+    ),
+    Case(
+        "a CUDA program is not listed, and an unknown pid is",
+        Verdict.REJECTED,
+        lambda o: o.unlisted_program and o.unknown_pid,
+    ),
+    Case(
+        "a CUDA program runs and memory is in use, but nobody is listed",
+        Verdict.REJECTED,
+        lambda o: o.unlisted_program and o.gpu_in_use and not o.lists_anyone,
+    ),
+    Case("there is no evidence", Verdict.ASSUMED, lambda o: True),
+)
+
+
+def decide(observed: Observed) -> Case:
+    return next(case for case in CASES if case.applies(observed))
 
 
 @dataclass(frozen=True)
-class Listing:
+class DriverPids:
     """The driver's lists, in local pids. It has no sizes, so it seldom changes."""
 
-    trusted: bool  # nothing speaks against the driver's pids
-    confirmed: bool  # and a process that it lists, or listed, really has CUDA open
-    users: frozenset[int]
+    verdict: Verdict
+    users: frozenset[int]  # the listed processes
     graphics_only: frozenset[int]
     mps: frozenset[int]
-    unexplained: tuple[Gpu, ...]  # those with notable memory that is listed under nobody
-    accounted: frozenset[str]  # the nodes of the GPUs on which an unlisted process owns nothing
+    # The UUID and the node of each GPU with notable memory that is listed under nobody.
+    unexplained: tuple[tuple[str, str], ...]
+    fully_listed: frozenset[str]  # the nodes of the GPUs on which an unlisted process owns nothing
+
+    @property
+    def trusted(self) -> bool:
+        return self.verdict is not Verdict.REJECTED
 
 
 def local_sizes(
-    device: DeviceReading, table: ProcessTable, users: frozenset[int]
+    listed: ProcessList, table: ProcessTable, users: frozenset[int]
 ) -> Mapping[int, int | None]:
     """A device's list, less the pids that are not local users of the GPU."""
-    if not table.threads and users.issuperset(device.processes):
-        return device.processes
-    renamed = ((table.threads.get(pid, pid), size) for pid, size in device.processes.items())
+    if not table.threads and users.issuperset(listed.sizes):
+        return listed.sizes
+    renamed = ((table.threads.get(pid, pid), size) for pid, size in listed.sizes.items())
     return {pid: size for pid, size in renamed if pid in users}
 
 
-def read_listing(
+def match_pids(
     reading: DriverReading,
     table: ProcessTable,
-    reports: Mapping[int, Report],
+    contexts: Mapping[int, Collection[str]],
     viewer: Viewer,
     *,
     stale: bool,
-) -> Listing:
-    processes, threads, devices = table.processes, table.threads, reading.devices
+) -> DriverPids:
+    """`contexts` has, for each kernel with an agent, the UUIDs of the GPUs that it is on."""
+    processes, lists = table.processes, reading.lists
 
     def local(pids: Iterable[int]) -> frozenset[int]:
-        return frozenset((threads.get(pid, pid) for pid in pids) if threads else pids)
+        return frozenset(table.threads.get(pid, pid) for pid in pids)
 
     listed = local(reading.pids())
-    graphics_only = local(pid for device in devices for pid in device.graphics_only)
-    mps = local(pid for device in devices for pid in device.mps)
-    found, impostors, confirmed = set(), False, False
-    for pid in listed & processes.keys():
-        process = processes[pid]
-        if process.has_cuda:
-            confirmed = True
-        elif process.nodes is not None and not (process.nodes and pid in graphics_only):
-            impostors = True
-            continue
-        found.add(pid)
-
-    missing = listed - processes.keys() - table.former_owners.keys()
-    confirmed = confirmed or _dead_owner_is_known(table, missing)
-    if table.in_container and impostors:  # then a match, too, may be chance
-        confirmed = False
-    trusted = stale or not _omits_a_known_context(reading, table, reports, listed)
-    if trusted and not confirmed:
-        # A program that has opened CUDA for itself, and of which we know no more.
-        unlisted = any(
-            process.has_cuda and not process.forked and pid not in reports and pid != viewer.pid
-            for pid, process in processes.items()
-            if pid not in listed
-        )
-        in_use = any((device.used or 0) >= NOTABLE_BYTES for device in devices)
-        trusted = not (
-            impostors
-            or (listed and table.in_container)
-            or (unlisted and not stale and (missing or (in_use and not listed)))
-        )
-    users = frozenset(found if trusted else ())
-    if mps and not trusted:  # any of them may be a client
-        mps = frozenset(pid for pid, process in processes.items() if process.has_cuda)
-    doubt = stale or not trusted or impostors or (missing and (table.in_container or not confirmed))
-    return Listing(
-        trusted=trusted,
-        confirmed=trusted and confirmed,
+    graphics_only = local(pid for each in lists.values() for pid in each.graphics_only)
+    living = [processes[pid] for pid in listed & processes.keys()]
+    users = frozenset(
+        each.pid
+        for each in living
+        if each.has_cuda or each.nodes is None or (each.nodes and each.pid in graphics_only)
+    )
+    unknown = listed - processes.keys() - table.former_owners.keys()
+    # What a stale reading lacks may have started since.
+    unlisted = [] if stale else [processes[pid] for pid in processes.keys() - listed]
+    observed = Observed(
+        in_container=table.in_container,
+        lists_anyone=bool(listed),
+        gpu_in_use=any((device.used or 0) >= NOTABLE_BYTES for device in reading.devices),
+        match=any(each.has_cuda for each in living) or _dead_owner_is_known(table, unknown),
+        mismatch=len(users) < len(living),
+        unknown_pid=bool(unknown),
+        unlisted_context=any(contexts.get(each.pid) for each in unlisted),
+        unlisted_program=any(
+            each.has_cuda and not each.forked and each.pid not in (*contexts, viewer.pid)
+            for each in unlisted
+        ),
+    )
+    verdict = decide(observed).verdict
+    mps = local(pid for each in lists.values() for pid in each.mps)
+    if verdict is Verdict.REJECTED:
+        users = frozenset()
+        mps = frozenset(pid for pid, each in processes.items() if mps and each.has_cuda)
+    doubtful = stale or verdict is Verdict.REJECTED or observed.mismatch
+    doubtful |= bool(unknown) and (table.in_container or verdict is Verdict.ASSUMED)
+    return DriverPids(
+        verdict=verdict,
         users=users,
         graphics_only=graphics_only,
         mps=mps,
         unexplained=tuple(
-            Gpu(device.uuid, device.index, _node(device))
-            for device in devices
-            if device.uuid and _unlisted_bytes(device, table, users) >= NOTABLE_BYTES
+            (uuid, each.node)
+            for uuid, each in lists.items()
+            if reading.used(uuid)
+            - sum(size or 0 for size in local_sizes(each, table, users).values())
+            >= NOTABLE_BYTES
         ),
-        accounted=frozenset() if doubt else _accounted(devices),
+        fully_listed=frozenset() if doubtful else _fully_listed(reading),
     )
 
 
-def _node(device: DeviceReading) -> str:
-    return f"nvidia{device.minor}"
-
-
-def _unlisted_bytes(device: DeviceReading, table: ProcessTable, users: frozenset[int]) -> int:
-    return (device.used or 0) - sum(filter(None, local_sizes(device, table, users).values()))
-
-
-def _accounted(devices: Sequence[DeviceReading]) -> frozenset[str]:
-    """MIG instances share a node, so one that cannot be accounted for spoils it for all."""
-    return frozenset(map(_node, devices)) - {
-        _node(device)
-        for device in devices
-        if device.error or device.shared or not device.complete or None in device.processes.values()
+def _fully_listed(reading: DriverReading) -> frozenset[str]:
+    """MIG instances share a node, so one with a gap in its list spoils it for all."""
+    shared = {device.uuid for device in reading.devices if device.shared}
+    return frozenset(each.node for each in reading.lists.values()) - {
+        each.node
+        for uuid, each in reading.lists.items()
+        if uuid in shared or not each.complete or None in each.sizes.values()
     }
 
 
-def _omits_a_known_context(
-    reading: DriverReading,
-    table: ProcessTable,
-    reports: Mapping[int, Report],
-    listed: frozenset[int],
-) -> bool:
-    """Reports are taken before the reading, so the driver must know every context in them."""
-    unlisted = [reports[pid] for pid in reports.keys() - listed if pid in table.processes]
-    return any(
-        device.uuid.partition("-")[2] in report.devices
-        for report in unlisted
-        for device in reading.devices
-        if device.uuid and not device.error
-    )
-
-
-def _dead_owner_is_known(table: ProcessTable, missing: frozenset[int]) -> bool:
+def _dead_owner_is_known(table: ProcessTable, unknown: frozenset[int]) -> bool:
     """Whether a dead job's pid is one that we saw alive, or the group of the forks it left."""
     return bool(table.former_owners) or any(
-        process.has_cuda and process.forked and process.group in missing
-        for process in (table.processes.values() if missing and not table.in_container else ())
+        process.has_cuda and process.forked and process.group in unknown
+        for process in (table.processes.values() if unknown and not table.in_container else ())
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ..readings import Process, ProcessTable, Viewer
 from . import strays
-from .driver_pids import Gpu, Listing
+from .driver_pids import DriverPids
 
 _DISPLAY_SERVERS = re.compile(
     r"X|Xorg(\.bin)?|Xwayland|Xvnc|gnome-shell|gnome-remote-de.*|kwin.*|plasmashell|mutter|sway"
@@ -27,7 +27,7 @@ class Group:
     is_kernel: bool = False
     members: list[Process] = field(default_factory=list)
     stray: str | None = None
-    suspected_gpus: tuple[Gpu, ...] = ()  # whose unattributed memory it may hold
+    suspected_gpus: tuple[str, ...] = ()  # whose unattributed memory it may hold
     process_groups: set[int] = field(default_factory=set)  # of a kernel or stray itself
 
     def is_detached(self, process: Process, table: ProcessTable) -> bool:
@@ -40,7 +40,7 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Census:
+class Grouping:
     table: ProcessTable
     viewer: Viewer
     groups: list[Group]
@@ -57,13 +57,13 @@ class Census:
         return process.uid != me.uid or bool(me.hub_user and process.hub_user != me.hub_user)
 
 
-def take_census(
-    table: ProcessTable, listing: Listing, kernels: frozenset[int], viewer: Viewer
-) -> Census:
+def group_processes(
+    table: ProcessTable, listed: DriverPids, kernels: frozenset[int], viewer: Viewer
+) -> Grouping:
     """Give each process to the nearest kernel or job above it, and to one only."""
-    heads, kernel_groups = _kernels_and_strays(table, listing, kernels, viewer)
-    holders = _holders(table, listing, viewer)
-    alone = {pid for pid in holders if _stands_alone(table.processes[pid], listing)}
+    heads, kernel_groups = _kernels_and_strays(table, listed, kernels, viewer)
+    holders = _holders(table, listed, viewer)
+    alone = {pid for pid in holders if _stands_alone(table.processes[pid], listed)}
 
     def head_of(process: Process) -> Group | None:
         for each in table.ancestry(process.pid):
@@ -79,24 +79,24 @@ def take_census(
         if process.pid not in holders or head_of(process):
             continue
         group = _adopter(process, [each for each in kernel_groups if not each.stray])
-        if group is None and process.forked and process.pid not in listing.users:
+        if group is None and process.forked and process.pid not in listed.users:
             group = jobs.get(process.lineage)  # a worker whose parent has exited
         if group is None:
             group = jobs[process.lineage] = Group(process)
-            if process.pid not in listing.users:
-                group.suspected_gpus = strays.gpus_with_unexplained_memory(process, listing)
+            if process.pid not in listed.users:
+                group.suspected_gpus = strays.gpus_with_unexplained_memory(process, listed)
         heads[process.pid] = group
 
     for process in oldest_first:
         if group := head_of(process):
             group.members.append(process)
     groups = [group for group in dict.fromkeys(heads.values()) if group.members]
-    protected = _protected(table, listing, viewer, kernel_groups)
-    return Census(table, viewer, groups, holders, protected)
+    protected = _protected(table, listed, viewer, kernel_groups)
+    return Grouping(table, viewer, groups, holders, protected)
 
 
 def _kernels_and_strays(
-    table: ProcessTable, listing: Listing, known: frozenset[int], viewer: Viewer
+    table: ProcessTable, listed: DriverPids, known: frozenset[int], viewer: Viewer
 ) -> tuple[dict[int, Group], list[Group]]:
     """Their groups by the pid of each topmost process, and those that are kernels."""
     heads: dict[int, Group] = {}
@@ -106,9 +106,9 @@ def _kernels_and_strays(
         if root.pid not in known:
             group.stray = strays.kernel_evidence(root, table)
     kernels = list(heads.values())
-    for tops, gpus in strays.abandoned_workers(table, listing):
+    for tops, gpus in strays.abandoned_workers(table, listed):
         oldest = min(tops, key=lambda top: (top.start, top.pid))
-        group = Group(oldest, stray=strays.worker_evidence(len(tops), gpus), suspected_gpus=gpus)
+        group = Group(oldest, stray=strays.worker_evidence(len(tops)), suspected_gpus=gpus)
         group.process_groups = {top.group for top in tops}
         heads.update({top.pid: group for top in tops if top.pid not in heads})
     return heads, kernels
@@ -134,26 +134,26 @@ def _kernels(
             yield top, process
 
 
-def _holders(table: ProcessTable, listing: Listing, viewer: Viewer) -> frozenset[int]:
+def _holders(table: ProcessTable, listed: DriverPids, viewer: Viewer) -> frozenset[int]:
     """The listed pids, and those with CUDA open where the list cannot clear them."""
-    owners = {table.processes[pid].lineage for pid in listing.users}
-    return listing.users | {
+    owners = {table.processes[pid].lineage for pid in listed.users}
+    return listed.users | {
         process.pid
         for process in table.processes.values()
         if process.has_cuda
         # Under WSL, our own use of NVML opens the same node as CUDA does.
         and (process.pid != viewer.pid or viewer.is_kernel)
         and (
-            not listing.trusted
+            not listed.trusted
             or (process.forked and process.lineage in owners)
-            or (process.forked and strays.gpus_with_unexplained_memory(process, listing))
+            or (process.forked and strays.gpus_with_unexplained_memory(process, listed))
         )
     }
 
 
-def _stands_alone(process: Process, listing: Listing) -> bool:
+def _stands_alone(process: Process, listed: DriverPids) -> bool:
     """A desktop uses the GPU too, but what was started from it is not its job."""
-    return process.pid in listing.graphics_only or bool(_DISPLAY_SERVERS.fullmatch(process.program))
+    return process.pid in listed.graphics_only or bool(_DISPLAY_SERVERS.fullmatch(process.program))
 
 
 def _adopter(process: Process, kernels: list[Group]) -> Group | None:
@@ -171,7 +171,7 @@ def _adopter(process: Process, kernels: list[Group]) -> Group | None:
 
 
 def _protected(
-    table: ProcessTable, listing: Listing, viewer: Viewer, kernels: list[Group]
+    table: ProcessTable, listed: DriverPids, viewer: Viewer, kernels: list[Group]
 ) -> dict[int, str]:
     reasons = {1: "is the first process; ending it would end the container or the machine"}
     servers = {
@@ -192,9 +192,9 @@ def _protected(
             reasons[process.pid] = "is a display server; ending it would end a desktop session"
         elif process.program.startswith("nvidia-cuda-mps"):
             reasons[process.pid] = "is the MPS server, which other jobs depend on"
-        elif process.pid in listing.mps:
+        elif process.pid in listed.mps:
             reasons[process.pid] = (
-                f"{'is' if listing.trusted else 'may be'} an MPS client, and a signal could "
+                f"{'is' if listed.trusted else 'may be'} an MPS client, and a signal could "
                 "corrupt the others; use terminate_client in nvidia-cuda-mps-control"
             )
     return reasons

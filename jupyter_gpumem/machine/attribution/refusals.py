@@ -6,22 +6,27 @@ from collections.abc import Sequence
 
 from ..readings import Process
 from . import strays
-from .groups import Census, Group
+from .groups import Group, Grouping
 
 
 def refusal(
-    census: Census, group: Group, members: Sequence[Process], *, force: bool = False
+    grouping: Grouping, group: Group, members: Sequence[Process], *, force: bool = False
 ) -> str | None:
     """Why these members of a group must not be signalled; None if they may be."""
     for member in members:
-        if census.is_foreign(member):
+        if grouping.is_foreign(member):
             return f"pid {member.pid} belongs to another user"
     for member in members:
-        if reason := census.protected.get(member.pid):
+        if reason := grouping.protected.get(member.pid):
             return f"pid {member.pid} {reason}"
-    if census.holders.isdisjoint(member.pid for member in members):
+    if grouping.holders.isdisjoint(member.pid for member in members):
         return f"pid {members[0].pid} cannot be shown to hold GPU memory"
-    if group.is_kernel and not group.stray and not force and not _shares_our_server(census, group):
+    if (
+        group.is_kernel
+        and not group.stray
+        and not force
+        and not _shares_our_server(grouping, group)
+    ):
         return (
             f"pid {members[0].pid} belongs to a kernel of another live server or editor, which "
             "may be a colleague's; stop it there, or with `jupyter gpumem kill --force`"
@@ -29,9 +34,9 @@ def refusal(
     return None
 
 
-def _shares_our_server(census: Census, kernel: Group) -> bool:
-    if not census.viewer.is_kernel:
+def _shares_our_server(grouping: Grouping, kernel: Group) -> bool:
+    if not grouping.viewer.is_kernel:
         return False
-    launcher = strays.live_launcher(kernel.root, census.table)
-    ours = launcher is not None and launcher.pid == census.me.launcher
-    return ours or any(member.pid == census.viewer.pid for member in kernel.members)
+    launcher = strays.live_launcher(kernel.root, grouping.table)
+    ours = launcher is not None and launcher.pid == grouping.me.launcher
+    return ours or any(member.pid == grouping.viewer.pid for member in kernel.members)

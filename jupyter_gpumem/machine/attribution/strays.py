@@ -8,12 +8,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..readings import Process, ProcessTable
-from .driver_pids import Gpu, Listing
+from .driver_pids import DriverPids, Verdict
 
 
 class Workers(NamedTuple):
     tops: list[Process]  # each with its descendants
-    gpus: tuple[Gpu, ...]  # those whose unattributed memory they may hold
+    gpus: tuple[str, ...]  # those whose unattributed memory they may hold
 
 
 def live_launcher(kernel: Process, table: ProcessTable) -> Process | None:
@@ -33,13 +33,13 @@ def kernel_evidence(kernel: Process, table: ProcessTable) -> str | None:
     return f"The server or editor that started this kernel (pid {kernel.launcher}) is gone."
 
 
-def gpus_with_unexplained_memory(process: Process, listing: Listing) -> tuple[Gpu, ...]:
-    return tuple(gpu for gpu in listing.unexplained if gpu.node in (process.nodes or ()))
+def gpus_with_unexplained_memory(process: Process, listed: DriverPids) -> tuple[str, ...]:
+    return tuple(uuid for uuid, node in listed.unexplained if node in (process.nodes or ()))
 
 
-def abandoned_workers(table: ProcessTable, listing: Listing) -> list[Workers]:
+def abandoned_workers(table: ProcessTable, listed: DriverPids) -> list[Workers]:
     """Forks that keep the GPU memory of a job that has died, grouped by job."""
-    if not (listing.accounted and listing.unexplained):
+    if not (listed.fully_listed and listed.unexplained):
         return []
     families: dict[Hashable, list[Process]] = collections.defaultdict(list)
     for process in table.processes.values():
@@ -47,53 +47,52 @@ def abandoned_workers(table: ProcessTable, listing: Listing) -> list[Workers]:
             families[process.lineage].append(process)
     found = []
     for family in families.values():
-        if not all(each.forked and _owns_nothing(each, listing) for each in family):
+        if not all(each.forked and _owns_nothing(each, listed) for each in family):
             continue  # the job itself is alive, or may be
         pids = {process.pid for process in family}
         tops = [
             process
             for process in family
-            if process.ppid not in pids and gpus_with_unexplained_memory(process, listing)
+            if process.ppid not in pids and gpus_with_unexplained_memory(process, listed)
         ]
-        if not tops or any(_has_a_keeper(top, table, listing) for top in tops):
+        if not tops or any(_has_a_keeper(top, table, listed) for top in tops):
             continue
-        if _is_no_daemon(tops, table, listing):
-            found.append(Workers(tops, gpus_with_unexplained_memory(tops[0], listing)))
+        if _is_no_daemon(tops, table, listed):
+            found.append(Workers(tops, gpus_with_unexplained_memory(tops[0], listed)))
     return found
 
 
-def _owns_nothing(process: Process, listing: Listing) -> bool:
+def _owns_nothing(process: Process, listed: DriverPids) -> bool:
     gpus = {node for node in process.nodes or () if re.fullmatch("nvidia[0-9]+", node)}
-    return process.pid not in listing.users and gpus <= listing.accounted
+    return process.pid not in listed.users and gpus <= listed.fully_listed
 
 
-def _is_no_daemon(tops: list[Process], table: ProcessTable, listing: Listing) -> bool:
+def _is_no_daemon(tops: list[Process], table: ProcessTable, listed: DriverPids) -> bool:
     """A job that has daemonised itself is a forked orphan too.
 
     It is unlisted if the driver lists nobody here, or if it has no context yet. But it is alone,
     and has left its session for one whose leader is gone.
     """
     if len(tops) > 1:
-        return listing.confirmed or not table.in_container
+        return listed.verdict is Verdict.CONFIRMED or not table.in_container
     orphan = tops[0]
     seen_dying = orphan.lineage in table.former_owners.values()
-    return listing.confirmed and (seen_dying or orphan.session in table.processes)
+    return listed.verdict is Verdict.CONFIRMED and (seen_dying or orphan.session in table.processes)
 
 
-def _has_a_keeper(worker: Process, table: ProcessTable, listing: Listing) -> bool:
+def _has_a_keeper(worker: Process, table: ProcessTable, listed: DriverPids) -> bool:
     """Whether a fork still has the process it came from, or has left it on purpose."""
     parent = table.processes.get(worker.ppid)
     return (
         worker.session == worker.pid
         or (parent is not None and parent.lineage == worker.lineage)
-        or any(ancestor.pid in listing.users for ancestor in table.ancestry(worker.pid))
+        or any(ancestor.pid in listed.users for ancestor in table.ancestry(worker.pid))
     )
 
 
-def worker_evidence(count: int, gpus: tuple[Gpu, ...]) -> str:
+def worker_evidence(count: int) -> str:
     workers = "This worker was" if count == 1 else f"These {count} workers were"
-    numbers = ", ".join(dict.fromkeys(str(gpu.number) for gpu in gpus))
     return (
         f"{workers} forked by a job that has died, with its GPU still open. The driver lists the "
-        f"job's memory under nobody: it is in the unattributed part of GPU {numbers}."
+        f"job's memory under nobody: it is in the unattributed part of that GPU."
     )

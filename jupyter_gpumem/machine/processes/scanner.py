@@ -2,7 +2,7 @@
 
 A full scan reads one short file for every process, and the details only of those that matter.
 It happens when the driver's pids, the unattributed memory or the kernels change, and otherwise
-once a minute. A routine look, every few seconds, reads only the table's processes and new ones.
+once a minute. A routine scan, every few seconds, reads only the table's processes and new ones.
 In between, the last table stands. Whatever signals asks for a thorough scan, which takes nothing
 about the processes in the table from an earlier one.
 """
@@ -62,27 +62,27 @@ class Scanner:
         self._owners: dict[int, Hashable] = {}
         self._table = ProcessTable({})
         self._asked: object = None
-        self._scanned = self._next_look = -float("inf")
-        self._scan_is_owed = False
+        self._scanned = self._next_routine = -float("inf")
+        self._scan_is_due = False
 
     def read(
         self, reading: DriverReading, kernels: frozenset[int], *, thorough: bool = False
     ) -> ProcessTable:
         listed = reading.pids()
         unexplained = tuple(
-            max(0, (device.used or 0) - sum(filter(None, device.processes.values())))
+            max(0, reading.used(uuid) - sum(size or 0 for size in each.sizes.values()))
             // NOTABLE_BYTES
-            for device in reading.devices
+            for uuid, each in reading.lists.items()
         )
         asked, now = (listed, kernels, unexplained), time.monotonic()
         count, age = len(self._entries), now - self._scanned
         pause = count * _SECONDS_PER_PROCESS if count > _CROWD else 0.0
         changed = asked != self._asked
-        self._scan_is_owed |= changed
-        if thorough or age >= max(pause, 0.0 if self._scan_is_owed else SCAN_SECONDS):
+        self._scan_is_due |= changed
+        if thorough or age >= max(pause, 0.0 if self._scan_is_due else SCAN_SECONDS):
             self._refresh(psutil.pids(), now, everything=True)
-            self._scanned, self._scan_is_owed, self.scans = now, False, self.scans + 1
-        elif changed or now >= self._next_look:
+            self._scanned, self._scan_is_due, self.scans = now, False, self.scans + 1
+        elif changed or now >= self._next_routine:
             pids = set(psutil.pids())
             self._entries = {pid: entry for pid, entry in self._entries.items() if pid in pids}
             unrelated = self._entries.keys() - self._table.processes.keys() - listed - kernels
@@ -96,9 +96,9 @@ class Scanner:
                 entry.read_nodes(pid, reading.node_folder, again=True)
         self._table = self._build(listed, kernels, reading.node_folder, search=any(unexplained))
         self._asked = asked
-        # It takes two looks to tell whether a process is working.
+        # It takes two readings to tell whether a process is working.
         new = any(each.working is None and each.start for each in self._table.processes.values())
-        self._next_look = now + (SHORTEST_INTERVAL if new else ROUTINE_SECONDS)
+        self._next_routine = now + (SHORTEST_INTERVAL if new else ROUTINE_SECONDS)
         return self._table
 
     def _refresh(self, pids: Iterable[int], now: float, *, everything: bool) -> None:

@@ -11,15 +11,14 @@ import random
 
 import pytest
 
-from jupyter_gpumem.actions import kill
+from jupyter_gpumem.actions import stop
 from jupyter_gpumem.machine.readings import (
     NOTABLE_BYTES,
-    Allocators,
-    DeviceReading,
+    Device,
     DriverReading,
     Process,
+    ProcessList,
     ProcessTable,
-    Report,
     Viewer,
 )
 from jupyter_gpumem.monitor.holders import attribute
@@ -32,6 +31,12 @@ GPUS = range(2)
 CUDA = frozenset({"nvidiactl", "nvidia-uvm", "nvidia0", "nvidia1"})
 ME, VIEWER, THREAD = 1000, 2, 10_000
 FAULTS = ["host pids", "no pids", "no sizes", "lost", "lists the dead", "threads", "stale"]
+
+
+def status(gpu, allocated, cached):
+    counters = {"allocated": allocated, "cached": cached, "peak": None, "limit": None}
+    nothing = dict.fromkeys(["busy", "idle_since", "limit", "limit_problem"])
+    return nothing | {"allocators": {str(gpu): {"PyTorch": counters}}}
 
 
 class World:
@@ -113,7 +118,7 @@ class World:
 
     def device(self, gpu, offset):
         if "lost" in self.faults and gpu == 0:
-            return DeviceReading(gpu, error="lost")
+            return Device(gpu, error="lost"), None
         sizes = {pid: size for pid, (where, size) in self.contexts.items() if where == gpu}
         used = sum(sizes.values()) + self.random.choice([0, 0, 10 * MIB, GIB])  # others' containers
         listed = {
@@ -123,18 +128,20 @@ class World:
             and (pid in self.living or "lists the dead" in self.faults)
         }
         figures = {"total": 64 * GIB, "used": used, "free": 64 * GIB - used}
-        return DeviceReading(gpu, f"GPU-{gpu}", minor=gpu, processes=listed, **figures)
+        return Device(gpu, f"GPU-{gpu}", **figures), ProcessList(f"nvidia{gpu}", listed)
 
     def snapshot(self):
         offset = THREAD if "threads" in self.faults else 0
         threads = {pid + THREAD: pid for pid in self.living} if offset else {}
         offset += self.random.randrange(1, 60) if "host pids" in self.faults else 0
-        reading = DriverReading(0.0, tuple(self.device(gpu, offset) for gpu in GPUS))
+        devices = dict(self.device(gpu, offset) for gpu in GPUS)
+        lists = {device.uuid: listed for device, listed in devices.items() if listed}
+        reading = DriverReading(0.0, tuple(devices), lists)
         seen = [p if p.uid == ME else p._replace(nodes=None) for p in self.living.values()]
         self.random.shuffle(seen)
         table = ProcessTable({p.pid: p for p in seen}, threads, in_container=self.in_container)
         reports = {
-            pid: Report(devices={str(gpu): Allocators(size // 2, size // 4)})
+            pid: status(gpu, size // 2, size // 4)
             for pid, (gpu, size) in self.contexts.items()
             if (p := self.living.get(pid)) and p.uid == ME and p.connection and not p.forked
             if self.chance(0.5)
@@ -203,8 +210,8 @@ def test_only_the_users_own_holders_of_a_gpu_can_be_stopped(worlds):
     allowed = 0
     for seed, world, snapshot in worlds:
         for pid in world.living if seed % 3 == 0 else ():
-            with contextlib.suppress(kill.RefusedError):
-                members = kill.target_of(snapshot, pid, force=True).members
+            with contextlib.suppress(stop.RefusedError):
+                members = stop.target_of(snapshot, pid, force=True).members
                 allowed += 1
                 assert all(each.uid == ME and each.pid not in (1, VIEWER) for each in members), seed
                 assert any(each.pid in world.keeps for each in members), seed

@@ -1,4 +1,6 @@
+import json
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from hypothesis import given, seed
@@ -65,3 +67,8 @@ def test_sizes_are_written_in_binary_units():
     counts = [None, 0, 2048, MIB - 1, 300 * MIB, GIB - 1, -1536 * MIB]
     expected = ["unknown", "0 B", "2 KiB", "1 MiB", "300 MiB", "1.0 GiB", "-1.5 GiB"]
     assert [format_bytes(count) for count in counts] == expected
+
+
+def test_sizes_read_as_they_do_in_typescript():
+    for count, text in json.loads(Path(__file__).with_name("sizes.json").read_text()):
+        assert format_bytes(count) == text

@@ -1,7 +1,9 @@
 """Which part of the package may import what."""
 
 import ast
+import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 
@@ -22,7 +24,7 @@ MAY_IMPORT = {
     "monitor": VIEWS,
     "render": VIEWS | {"monitor"},
     "actions": VIEWS | {"monitor", "render"},
-    "doctor.py": VIEWS | {"monitor", "render", "builds"},
+    "doctor.py": VIEWS | {"monitor", "render"},
     "notebook": SHARED,
     "server": SHARED,
     "cli.py": SHARED,
@@ -78,6 +80,24 @@ def test_one_module_talks_to_nvml():
 
 def test_no_module_imports_a_framework():
     assert not importers("torch", "tensorflow", "keras", "jax", "cupy", "paddle", "numpy")
+
+
+def test_only_the_adapters_name_a_framework():
+    names = re.compile(r"torch|tensorflow|keras|\bjax|flax|cupy|paddle", re.IGNORECASE)
+    naming = {path for path, text in SOURCES.items() if names.search(text)}
+    assert {path.rpartition("/")[0] for path in naming} == {"kernel/frameworks"}
+
+
+def test_there_is_no_import_circle():
+    modules = {f"{PACKAGE}.{path[:-3].replace('/', '.')}": path for path in SOURCES}
+    modules = {name.removesuffix(".__init__"): path for name, path in modules.items()}
+
+    def imported(path):
+        names = (name if name in modules else name.rpartition(".")[0] for name in imports(path))
+        return {modules[name] for name in names if name in modules}
+
+    graph = {path: imported(path) for path in SOURCES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
 
 
 def test_one_module_sends_signals():

@@ -1,0 +1,182 @@
+"""Stopping holders by signal: choosing what will end, ending it, and measuring the result."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..kernel.protocol import Answer
+from ..kernel.sizes import format_bytes
+from ..machine.attribution.groups import Group, Grouping
+from ..machine.attribution.refusals import refusal
+from ..machine.processes import signals
+from ..machine.readings import Process
+from ..monitor.monitor import Monitor
+from ..monitor.snapshot import Holder
+from ..monitor.survey import Survey
+from ..render.text import pid_list
+
+_WATCH_SECONDS = 0.5  # long enough to tell whether a process is working
+_SETTLE_SECONDS = 2.0  # the driver releases a dead process's memory a little later
+
+
+class RefusedError(Exception):
+    """The message says why nothing was done."""
+
+
+class Target(NamedTuple):
+    holder: Holder
+    members: list[Process]
+    whole: bool  # the holder, less what is detached from it; otherwise a job that a kernel started
+
+
+def _group(survey: Survey, pid: int) -> tuple[Grouping, Group, Holder]:
+    grouping = survey.grouping
+    if grouping is None or survey.stale:
+        raise RefusedError("the driver is not answering, so nothing can be shown to hold a GPU")
+    for holder in survey.holders:
+        if pid in holder.pids:
+            return grouping, survey.groups[holder.id], holder
+    if pid in grouping.protected:
+        raise RefusedError(f"pid {pid} {grouping.protected[pid]}")
+    raise RefusedError(f"pid {pid} cannot be shown to hold GPU memory")
+
+
+def target_of(survey: Survey, pid: int, *, whole: bool = False, force: bool = False) -> Target:
+    """What ends with a pid: its holder or, below a kernel, only the job that it belongs to."""
+    grouping, group, holder = _group(survey, pid)
+    process = grouping.table.processes[pid]
+    is_the_kernel = pid == group.root.pid or (
+        not process.forked and (process.connection or pid == grouping.viewer.pid)
+    )
+    whole = bool(whole or is_the_kernel or group.stray or not group.is_kernel)
+    if whole:
+        members = [each for each in group.members if each.pid not in holder.detached_pids]
+    else:
+        members = _job_of(process, group, grouping)
+    if reason := refusal(grouping, group, members, force=force):
+        raise RefusedError(reason)
+    return Target(holder, members, whole)
+
+
+def _job_of(process: Process, kernel: Group, grouping: Grouping) -> list[Process]:
+    """A kernel's child with its descendants, and with the job that forked it, if one did."""
+    for above in grouping.table.ancestry(process.ppid):
+        forked_by_a_job = process.forked and above.lineage == process.lineage
+        if not forked_by_a_job or above.connection or above not in kernel.members:
+            break
+        if above.pid in (kernel.root.pid, grouping.viewer.pid):
+            break
+        process = above
+    return [each for each in kernel.members if process in grouping.table.ancestry(each.pid)]
+
+
+def stop_confirmed(monitor: Monitor, holder_id: str, pids: Sequence[int], *, bulk: bool) -> Answer:
+    """Stop a holder for a panel, which has shown these pids."""
+    survey = watch(monitor) if bulk else monitor.snapshot(thorough=True)
+    holder = survey.find(holder_id)
+    if holder is None or not holder.pids or not set(holder.pids) <= set(pids):
+        raise RefusedError("its processes have changed since you confirmed")
+    if bulk and not holder.stray:
+        raise RefusedError(f"{holder.name} is not a stray, so it was left alone")
+    if bulk and may_be_working(holder, survey):
+        raise RefusedError(f"{holder.name} is still working, so it was left alone")
+    return stop(monitor, [target_of(survey, holder.pids[0], whole=True)])
+
+
+def watch(monitor: Monitor) -> Survey:
+    """A snapshot that tells which processes are using the CPU."""
+    monitor.snapshot(thorough=True)
+    time.sleep(_WATCH_SECONDS)
+    return monitor.snapshot(thorough=True)
+
+
+def may_be_working(holder: Holder, survey: Survey) -> bool:
+    group = _group(survey, holder.pids[0])[1]
+    return holder.state != "idle" or any(each.working is not False for each in group.members)
+
+
+def stop(monitor: Monitor, targets: Sequence[Target]) -> Answer:
+    processes = list({each.pid: each for target in targets for each in target.members}.values())
+    pids = {process.pid for process in processes}
+    before = monitor.snapshot(thorough=True)
+    ending = signals.end(processes)
+    after, freed = settle(monitor, before, pids)
+    sentences = []
+    if ended := sorted(pids - {*ending.survivors, *ending.gone}):
+        sentences.append(f"Ended {pid_list(ended)}.")
+    if ending.gone:
+        sentences.append(f"Already gone: {pid_list(ending.gone)}.")
+    if ending.killed:
+        sentences.append(f"SIGTERM was ignored by {pid_list(ending.killed)}, so SIGKILL followed.")
+    if ending.survivors:
+        sentences.append(
+            f"SIGKILL did not end {pid_list(ending.survivors)}. A process that is stuck in the "
+            "driver goes only with a GPU reset or a reboot."
+        )
+    sentences.append(describe_return(freed))
+    detached = {pid for each in targets if each.whole for pid in each.holder.detached_pids} - pids
+    sentences += describe_remaining(after, detached)
+    return Answer(
+        status="refused" if ending.survivors else "done", message=" ".join(sentences), freed=freed
+    )
+
+
+def settle(monitor: Monitor, before: Survey, pids: set[int]) -> tuple[Survey, int | None]:
+    """Wait briefly for the memory of pids that have ended, and say how much came back."""
+    expected = sum(sizes.get(pid) or 0 for sizes in before.sizes.values() for pid in pids)
+    on_gpu = _gpus_of(before, pids)
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        after = monitor.snapshot(thorough=True)
+        freed = _returned(before, after, pids)
+        if (
+            not on_gpu
+            or freed is None
+            or (freed and freed >= expected)
+            or time.monotonic() > deadline
+        ):
+            return after, freed
+        time.sleep(0.1)
+
+
+def _gpus_of(survey: Survey, pids: set[int]) -> set[str]:
+    """The GPUs on which these pids hold memory, or may."""
+    holders = [each for each in survey.holders if not pids.isdisjoint(each.pids)]
+    if any(each.bytes is None and not each.devices for each in holders):
+        return {device.uuid for device in survey.devices if device.uuid and not device.error}
+    return {uuid for each in holders for uuid in each.devices}
+
+
+def _returned(before: Survey, after: Survey, pids: set[int]) -> int | None:
+    """What the GPUs got back from these pids, whatever other processes did meanwhile."""
+    uuids = _gpus_of(before, pids)
+    readable = {device.uuid for device in after.devices if not device.error}
+    if before.stale or after.stale or not before.devices or not uuids <= readable:
+        return None
+
+    def not_held_by_others(survey: Survey) -> int:
+        total = 0
+        for device in survey.devices:
+            if device.uuid in uuids:
+                sizes = survey.sizes[device.uuid]
+                others = sum(size or 0 for pid, size in sizes.items() if pid not in pids)
+                total += max(0, (device.used or 0) - others)
+        return total
+
+    return max(0, not_held_by_others(before) - not_held_by_others(after))
+
+
+def describe_return(freed: int | None) -> str:
+    if freed is None:
+        return "The driver does not say what came back."
+    return f"The GPU got back {format_bytes(freed)}." if freed else "No GPU memory came back."
+
+
+def describe_remaining(after: Survey, pids: set[int]) -> list[str]:
+    return [
+        f"{holder.name} ({pid_list(remaining)}) remains on the GPU."
+        for holder in after.holders
+        if (remaining := sorted(pids.intersection(holder.pids)))
+    ]

@@ -1,0 +1,58 @@
+"""A command's arguments, as they come from a command line or from JSON."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Union
+
+
+class Flag(NamedTuple):
+    name: str
+    help: str
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(f"--{self.name}", action="store_true", help=self.help)
+
+    def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
+        value = body.get(self.name, False)
+        if not isinstance(value, bool):
+            raise ValueError(f'"{self.name}" must be true or false')
+        return {self.name: value}
+
+
+class Words(NamedTuple):
+    """Any number of positional words. JSON may have them only where it is `required`."""
+
+    name: str
+    help: str
+    metavar: str
+    type: type = str
+    required: bool = False
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        options = {"nargs": "*", "metavar": self.metavar, "help": self.help}
+        parser.add_argument(self.name, type=self.type, **options)  # type: ignore[arg-type]
+
+    def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
+        if not self.required:
+            return {}
+        value = body.get(self.name)
+        if not isinstance(value, list) or any(type(each) is not self.type for each in value):
+            raise ValueError(f'"{self.name}" must list {self.help}')
+        return {self.name: value}
+
+
+class Value(NamedTuple):
+    """A setting's one argument. In the magic it is the rest of the line, spaces included."""
+
+    name: str
+    from_text: Callable[[str], object] = str
+    check: Callable[[object], object] = lambda _: None  # raises ValueError
+
+    def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
+        self.check(body.get(self.name))
+        return {self.name: body.get(self.name)}
+
+
+Argument = Union[Flag, Words, Value]

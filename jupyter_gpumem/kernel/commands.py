@@ -1,0 +1,115 @@
+"""The table of commands. The agent, the routes, the widget, the magic and the terminal read it."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from .arguments import Argument, Flag, Value, Words
+from .inspection import free, why
+from .limits import selection, settings
+from .protocol import Answer
+from .sizes import parse_limit
+
+Permission = Literal["read", "write", "execute"]  # on the server's resource `kernels`
+Result = Mapping[str, Any]  # each command has a TypedDict of its own
+
+
+class Command(NamedTuple):
+    name: str
+    help: str
+    arguments: tuple[Argument, ...] = ()
+    # Takes a Context and the arguments, on the kernel's main thread between cells. A ValueError
+    # is the user's mistake. Without `run`, the magic or the server does the work itself.
+    run: Callable[..., Result] | None = None
+    changes: bool = True  # a command that changes nothing is a GET, and allowed when read-only
+    usage: str | None = None  # with it, the magic has the command
+    permission: Permission | None = None  # with it, the panel has the command
+    summarize: Callable[[Any], Result] = lambda _: {}  # what the panel needs beside the result
+
+    def from_json(self, body: Mapping[str, object]) -> dict[str, Any]:
+        return {name: v for each in self.arguments for name, v in each.from_json(body).items()}
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        for argument in self.arguments:
+            if not isinstance(argument, Value):
+                argument.add_to(parser)
+
+    def answer(self, result: Result) -> Answer:
+        answer = Answer(status="done", message="")
+        answer.update({**result, **self.summarize(result)})  # type: ignore[typeddict-item]
+        return answer
+
+
+_CONFIRMED = Words("pids", "the pids that the user confirmed", "PID", int, required=True)
+
+_TABLE = (
+    Command(
+        "limit",
+        "cap each framework on each GPU",
+        (Value("limit", check=parse_limit),),
+        run=settings.limit,
+        usage="[0.7|70%|8GB|off]",
+        permission="execute",
+        summarize=settings.summarize,
+    ),
+    Command(
+        "growth",
+        "take memory on demand",
+        (Value("on", settings.parse_growth),),
+        run=settings.growth,
+        usage="[on|off]",
+    ),
+    Command(
+        "use",
+        "choose the GPUs",
+        (Value("gpus", lambda text: text.strip("[]()")),),
+        run=selection.use,
+        usage="[1|0,2|auto|none]",
+    ),
+    Command(
+        "why",
+        "what holds this kernel's memory",
+        run=why.explain,
+        changes=False,
+        usage="",
+        permission="execute",
+    ),
+    Command(
+        "free",
+        "give it back",
+        (Words("names", "variables to delete", "NAME"), Flag("all", "also outputs and tracebacks")),
+        run=free.free,
+        usage="[--all] [NAME ...]",
+        permission="execute",
+    ),
+    Command("trim", "release the caches and nothing else", run=free.trim),
+    Command("watch", "who holds GPU memory, live and with buttons", changes=False, usage=""),
+    Command(
+        "kill",
+        "stop other holders",
+        (
+            Words("pids", "any pid of a holder", "PID", int),
+            Flag("strays", "every stray that is not working"),
+            Flag("yes", "do not ask"),
+            Flag("force", "also a live server's kernel"),
+        ),
+        usage="PID ... | --strays",
+    ),
+    Command(
+        "doctor",
+        "check the set-up",
+        (Flag("allocate", "also allocate in each framework"),),
+        changes=False,
+        usage="[--allocate]",
+    ),
+    Command("restart", "restart a kernel", (_CONFIRMED,), permission="write"),
+    Command(
+        "stop",
+        "end a holder",
+        (_CONFIRMED, Flag("bulk", "only if it is an idle stray")),
+        permission="write",
+    ),
+)
+COMMANDS = {command.name: command for command in _TABLE}

@@ -1,0 +1,38 @@
+"""The latest errors that were kept from the user's cells, for `doctor` to print.
+
+They are stored as text: an exception's frames would keep the user's tensors alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterator
+
+from .introspect import class_name, error_text
+
+_KEPT = 20
+_latest: dict[str, str] = {}  # by activity, so that one in a loop does not push out the others
+
+
+def record(activity: str, error: BaseException) -> None:
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    place = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    _latest.pop(activity, None)
+    _latest[activity] = f"{activity}: {class_name(error)}: {error_text(error)[:300]} ({place})"
+    for oldest in list(_latest)[:-_KEPT]:
+        _latest.pop(oldest, None)
+
+
+@contextlib.contextmanager
+def contained(activity: str) -> Iterator[None]:
+    """Record an error in the block, and carry on after the block."""
+    try:
+        yield
+    except Exception as error:
+        record(activity, error)
+
+
+def latest() -> list[str]:
+    return list(_latest.values())

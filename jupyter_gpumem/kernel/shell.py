@@ -1,0 +1,35 @@
+"""The part of IPython's InteractiveShell that this package uses. It cannot import IPython."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+
+class CellResult(Protocol):
+    result: object
+    error_in_exec: BaseException | None
+
+
+class _Events(Protocol):
+    def register(self, event: str, function: Callable[..., None]) -> None: ...
+
+
+class _History(Protocol):
+    output_hist: dict[int, object]
+
+
+class _TracebackFormatter(Protocol):
+    tb: object
+    pdb: object
+
+
+class Shell(Protocol):
+    user_ns: dict[str, object]
+    user_global_ns: dict[str, object]
+    user_ns_hidden: dict[str, object]
+    last_execution_result: CellResult | None
+    displayhook: object
+    events: _Events
+    history_manager: _History
+    InteractiveTB: _TracebackFormatter

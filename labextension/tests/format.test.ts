@@ -1,0 +1,24 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import sizes from '../../tests/unit/sizes.json';
+import { formatBytes, formatDuration, formatState, fullness } from '../src/format';
+import { device, holder } from './samples';
+
+void test('sizes read as they do in Python', () => {
+  for (const [bytes, text] of sizes) assert.equal(formatBytes(bytes as number | null), text);
+});
+
+void test('a duration is rounded down, in the largest unit that says enough', () => {
+  const seconds = [59.9, 60, 3599, 3600, 47 * 3600, 48 * 3600];
+  assert.deepEqual(seconds.map(formatDuration), ['59 s', '1 min', '59 min', '1 h', '47 h', '2 d']);
+});
+
+void test('idleness is shown from a minute on', () => {
+  assert.equal(formatState(holder('a', { idle_seconds: 59 })), 'idle');
+  assert.equal(formatState(holder('a', { idle_seconds: 10800 })), 'idle 3 h');
+});
+
+void test('fullness leaves out what the driver reserves, and unknown is not empty', () => {
+  assert.equal(fullness(device({ total: 110, used: 25, free: 75 })), 0.25);
+  assert.equal(fullness(device({ used: null })), null);
+});

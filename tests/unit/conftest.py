@@ -1,0 +1,68 @@
+"""An IPython shell in the test's own process, with the extension and the toy framework."""
+
+import sys
+import types
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import jupyter_gpumem as gm
+from jupyter_gpumem.kernel import cuda, faults, frameworks, session
+from jupyter_gpumem.notebook import local
+from tests.support import MIB
+from tests.unit import toy
+
+
+class Notebook:
+    def __init__(self, shell, gpu, adapter, capsys):
+        self.shell, self.gpu, self.adapter, self._capsys = shell, gpu, adapter, capsys
+        self.names = shell.user_ns
+        shell.push({"take": lambda mib: gpu.take(mib), "gm": gm})
+
+    def run(self, code, *, fails=False):
+        """Run a cell, and return what it printed."""
+        failed = not self.shell.run_cell(code, store_history=True).success
+        text = "".join(self._capsys.readouterr())
+        assert failed == fails, text
+        return text
+
+    def parts(self):
+        """The kind and the MiB of each part of why, by label. They must add up."""
+        [device] = gm.why().devices
+        assert sum(part.bytes for part in device.parts) == device.bytes == self.gpu.held
+        return {part.label: (part.kind, part.bytes // MIB) for part in device.parts}
+
+    def freed_by(self, code):
+        """The MiB that a cell gives back, by the toy driver's figure."""
+        before = self.gpu.held
+        self.run(code)
+        return (before - self.gpu.held) // MIB
+
+
+def _forget_errors():
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+
+
+@pytest.fixture
+def notebook(monkeypatch, tmp_path, capsys):
+    gpu = toy.Gpu()
+    adapter = toy.Adapter(gpu)
+    monitor = types.SimpleNamespace(snapshot=lambda **_: gpu.survey(local.session().status()))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it
+    monkeypatch.setattr(faults, "_latest", {})
+    monkeypatch.setattr(cuda, "started", lambda: True)
+    monkeypatch.setattr(cuda, "devices", lambda: [gpu.device])
+    monkeypatch.setattr(frameworks, "create", lambda: [adapter])
+    monkeypatch.setattr(session, "Agent", lambda *_: None)
+    monkeypatch.setattr(sys, session._SLOT, session.Session(), raising=False)
+    monkeypatch.setattr(local, "monitor", lambda: monitor)
+    _forget_errors()
+    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Plain"}})
+    book = Notebook(InteractiveShell.instance(config=config), gpu, adapter, capsys)
+    book.run("%load_ext jupyter_gpumem")
+    yield book
+    InteractiveShell.clear_instance()
+    _forget_errors()

@@ -1,0 +1,37 @@
+"""A command that is only a function and an entry in the table."""
+
+import pytest
+
+from jupyter_gpumem.kernel.arguments import Flag, Words
+from jupyter_gpumem.kernel.commands import COMMANDS, Command
+from jupyter_gpumem.notebook import local
+
+
+def count(context, words=(), twice=False):
+    return {"message": f"{len(words) * (1 + twice)} words, {context.read_gpus()[0]['own']} bytes"}
+
+
+@pytest.fixture
+def command(monkeypatch):
+    arguments = Words("words", "anything", "WORD"), Flag("twice", "double it")
+    command = Command("count", "count words", arguments, run=count, usage="[WORD ...]")
+    monkeypatch.setitem(COMMANDS, "count", command)
+    return command
+
+
+def test_the_magic_and_the_status_have_it(notebook, command):
+    assert notebook.run("%gpumem count a, 'b' --twice") == f"4 words, {notebook.gpu.held} bytes\n"
+    assert "did you mean count?" in notebook.run("%gpumem cuont", fails=True)
+    assert "count" in local.session().status()["commands"]
+
+
+def test_json_gives_only_declared_arguments(command):
+    assert command.from_json({"twice": True, "words": ["a"], "other": 1}) == {"twice": True}
+    with pytest.raises(ValueError, match="twice"):
+        command.from_json({"twice": "yes"})
+
+
+def test_the_magics_help_has_every_subcommand(notebook):
+    text = notebook.shell.find_line_magic("gpumem").__doc__
+    for name, command in COMMANDS.items():
+        assert (f"%gpumem {name} " in text) == (command.usage is not None)

@@ -1,0 +1,88 @@
+"""The search, and the parts that why makes of it."""
+
+import gc
+
+import pytest
+
+import jupyter_gpumem as gm
+from jupyter_gpumem.kernel.inspection.search import search
+
+
+@pytest.mark.parametrize(
+    ("code", "label"),
+    [
+        ("x = take(64)", "x"),
+        ("x = [take(32), (take(32),)]", "x[...]"),
+        ("x = {'key': {frozenset([take(64)])}}", "x[...]"),
+        ("class Run: pass\nx = Run(); x.buffer, x.me = take(64), x", "x.buffer"),
+        ("class Run: __slots__ = ['buffer']\nx = Run(); x.buffer = take(64)", "x.buffer"),
+        ("class x: table = take(64)", "x.table"),
+        ("def x(default=take(64)): pass", "x"),
+        ("x = (lambda held: lambda: held)(take(64))", "x"),
+        ("x = (each for each in [take(64)])", "x"),
+        ("x = [None] * 50_000 + [take(64)]", "x[...]"),
+    ],
+)
+def test_a_variable_is_named_and_its_remedy_frees_it(notebook, code, label):
+    notebook.run(f"other = take(8)\n{code}")
+    assert notebook.parts() == {
+        label: ("variable", 64),
+        "other": ("variable", 8),
+        "context and libraries": ("context", 300),
+    }
+    assert notebook.freed_by(gm.why().devices[0].parts[0].remedy) == 64
+    assert "other" in notebook.names
+
+
+def test_each_kind_of_holder_is_a_part(notebook):
+    notebook.run("def fit():\n    local = take(30)\n    1 / 0\nkept = take(10)")
+    notebook.run("take(20)")
+    notebook.run("fit()", fails=True)
+    gc.disable()
+    try:
+        notebook.run("loop = [take(40)]; loop.append(loop); del loop; take(50);")
+        assert sorted(notebook.parts().values(), key=lambda part: part[1]) == [
+            ("variable", 10),
+            ("output", 20),
+            ("traceback", 30),
+            ("unreachable", 40),
+            ("cache", 50),
+            ("context", 300),
+        ]
+    finally:
+        gc.enable()
+
+
+def test_shared_memory_counts_once_and_its_remedy_names_every_holder(notebook):
+    notebook.run("big = take(64)\nsmall, both = big.view(1), [big, take(8)]")
+    parts = notebook.parts()
+    assert (parts["big"], parts["both[...]"]) == (("variable", 64), ("variable", 8))
+    assert "small" not in parts
+    assert notebook.freed_by(gm.why().devices[0].parts[0].remedy) == 72
+
+
+def test_many_variables_are_summed_in_one_row(notebook):
+    notebook.run("globals().update({f'v{n}': take(n) for n in range(1, 21)})")
+    sizes = [size for kind, size in notebook.parts().values() if kind == "variable"]
+    assert sizes == [*range(20, 8, -1), sum(range(1, 9))]
+
+
+def test_the_search_runs_none_of_the_users_code_and_keeps_nothing(notebook):
+    notebook.run("""
+calls = []
+def trap(*_): calls.append(1)
+class Trap:
+    __getattr__ = __iter__ = __repr__ = __len__ = __eq__ = __hash__ = trap
+    __class__ = size = property(trap)
+x = Trap(); x.held = take(64); calls.clear()""")
+    assert notebook.parts()["x.held"] == ("variable", 64)
+    assert notebook.names["calls"] == []
+    del notebook.names["x"]
+    assert notebook.gpu.allocated == 0
+
+
+def test_a_search_that_runs_out_of_time_names_what_it_skipped(notebook):
+    notebook.run("first = take(1)\nhuge = [[] for _ in range(300_000)] + [take(2)]")
+    findings = search(notebook.shell, [notebook.adapter], seconds=0)
+    assert [root.name for root in findings.roots] == ["first"]
+    assert "huge" in findings.skipped
