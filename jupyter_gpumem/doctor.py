@@ -146,6 +146,9 @@ def _frameworks(
             continue
         build = framework.build(folder, installed)
         supported = (reading.cuda_version or 0) // 1000  # minor versions are compatible
+        if build.rocm:
+            yield Finding(NOTE, title, "not supported: this build is for AMD GPUs")
+            continue
         if not build.gpu:
             yield Finding(PROBLEM, title, "this is a CPU-only build", f"install {install}")
             continue

@@ -14,11 +14,13 @@ from pathlib import Path
 
 _COMMON = ["ipykernel", "anywidget", "ipywidgets", "nvidia-ml-py", "psutil"]
 ENVIRONMENTS = {
-    "torch": ["torch==2.14.1", "numpy"],
+    "torch": ["torch==2.14.1", "numpy", "pytest", "requests"],
     "tensorflow": ["tensorflow"],
     "jax": ["jax", "jax-cuda13-plugin", "jax-cuda13-pjrt"],
     "cupy": ["cupy-cuda13x"],
     "paddle": ["paddlepaddle-gpu", "setuptools"],
+    "qt": ["PySide6-Essentials"],
+    "xeus": ["xeus-python"],
     "oldest-server": ["jupyter_server==2.4.0"],
 }
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-gpumem", "envs")

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..kernel.sizes import format_bytes, known_sum
+from ..machine.processes import signals
 from ..monitor.monitor import Monitor
+from ..monitor.snapshot import Holder
 from ..monitor.survey import Survey
 from ..render.text import pid_list, printable
-from .stop import RefusedError, Target, may_be_working, stop, target_of, watch
+from .stop import RefusedError, Target, bulk_refusal, stop, target_of, watch
 
 DONE, FAILED, REFUSED = 0, 1, 3  # argparse exits with 2
 
@@ -40,39 +42,74 @@ def kill(
             survey = monitor.snapshot(thorough=True)
             found = (target_of(survey, pid, force=force) for pid in pids)
             targets = list({target.members[0].pid: target for target in found}.values())
+        if not targets:
+            left_out = any(holder.stray for holder in survey.holders)
+            say("Nothing was ended." if left_out else "There are no strays.")
+            return REFUSED if left_out else DONE
+        say("\n".join(["This will end:", *(_describe(target, survey) for target in targets)]))
+        if not (yes or confirm()):
+            say("Not confirmed, so nothing was ended.")
+            return REFUSED
+        # The question may have waited for hours.
+        survey = watch(monitor) if strays and not yes else monitor.snapshot(thorough=True)
+        targets = [each for each in targets if _still_safe(each, survey, strays, force, say)]
+        if not targets:
+            say("Nothing was ended.")
+            return REFUSED
     except RefusedError as error:
         say(f"Refused: {printable(str(error))}. Nothing was ended.")
         return REFUSED
-    if not targets:
-        left_out = any(holder.stray for holder in survey.holders)
-        say("Nothing was ended." if left_out else "There are no strays.")
-        return REFUSED if left_out else DONE
-    say("\n".join(["This will end:", *(_describe(target, survey) for target in targets)]))
-    if not (yes or confirm()):
-        say("Not confirmed, so nothing was ended.")
-        return REFUSED
-    outcome = stop(monitor, targets)
+    outcome = stop(monitor, survey, targets)
     say(printable(outcome["message"]))
     return DONE if outcome["status"] == "done" else FAILED
 
 
 def _strays(monitor: Monitor, say: Callable[[str], None]) -> tuple[Survey, list[Target]]:
     survey, targets = watch(monitor), []
-    if survey.stale:
-        raise RefusedError("the driver is not answering, so no stray can be proven")
+    faults = {problem.code for problem in survey.problems} - {"no-driver", "no-gpu"}
+    if survey.stale or (faults and not survey.devices):
+        raise RefusedError("cannot tell whether there are strays, as the driver is not answering")
     for holder in survey.holders:
-        suspected = any(use.source == "unattributed" for use in holder.devices.values())
-        if not (holder.stray or suspected):
-            continue
-        try:
-            if not holder.stray:
-                raise RefusedError("nothing proves that it is a stray; name its pid to stop it")
-            if may_be_working(holder, survey):
-                raise RefusedError("it is still working; name its pid to stop it")
-            targets.append(target_of(survey, holder.pids[0], whole=True))
-        except RefusedError as error:
-            say(printable(f"Leaving out {holder.name} ({pid_list(holder.pids)}): {error}."))
+        if holder.stray or any(use.source == "unattributed" for use in holder.devices.values()):
+            try:
+                targets.append(_bulk_target(holder, survey))
+            except RefusedError as error:
+                say(_leaving_out(holder, error))
     return survey, targets
+
+
+def _bulk_target(holder: Holder, survey: Survey) -> Target:
+    if reason := bulk_refusal(holder, survey):
+        raise RefusedError(f"{reason}; name its pid to stop it")
+    return target_of(survey, holder.pids[0], whole=True)
+
+
+def _leaving_out(holder: Holder, error: RefusedError) -> str:
+    return printable(f"Leaving out {holder.name} ({pid_list(holder.pids)}): {error}.")
+
+
+def _still_safe(
+    target: Target, survey: Survey, bulk: bool, force: bool, say: Callable[[str], None]
+) -> bool:
+    """Check a confirmed target again. For a pid that the user named, a refusal stops them all."""
+    living = [each.pid for each in target.members if signals.is_alive(each)]
+    if not living:  # `stop` reports it as gone
+        return True
+    try:
+        now = target_of(survey, living[0], whole=target.whole, force=force)
+        if bulk:
+            _bulk_target(now.holder, survey)
+        if bulk and not {each.pid for each in now.members} <= set(living):
+            raise RefusedError("its processes have changed since you confirmed")
+        status = survey.status_of(now.holder) if target.whole else None
+        if status and status["busy"] and target.holder.state != "busy":
+            raise RefusedError(f"{now.holder.name} has begun a cell since you were asked")
+    except RefusedError as error:
+        if not bulk:
+            raise
+        say(_leaving_out(target.holder, error))
+        return False
+    return True
 
 
 def _describe(target: Target, survey: Survey) -> str:
@@ -85,6 +122,8 @@ def _describe(target: Target, survey: Survey) -> str:
         name = f"{target.members[0].name}, started by {holder.name}"
     elif holder.kind == "kernel" and not holder.stray:
         remark = "Its variables will be lost, and its server may start a new kernel."
+    if target.whole and holder.state == "busy":
+        remark = f"{remark or ''} It is busy.".lstrip()
     suspected = [
         device.unattributed or 0
         for device in survey.devices

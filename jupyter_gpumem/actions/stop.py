@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..kernel.protocol import Answer
 from ..kernel.sizes import format_bytes
 from ..machine.attribution.groups import Group, Grouping
-from ..machine.attribution.refusals import refusal
+from ..machine.attribution.refusals import protected, refusal
 from ..machine.processes import signals
 from ..machine.readings import Process
 from ..monitor.monitor import Monitor
@@ -38,9 +38,8 @@ def _group(survey: Survey, pid: int) -> tuple[Grouping, Group, Holder]:
     for holder in survey.holders:
         if pid in holder.pids:
             return grouping, survey.groups[holder.id], holder
-    if pid in grouping.protected:
-        raise RefusedError(f"pid {pid} {grouping.protected[pid]}")
-    raise RefusedError(f"pid {pid} cannot be shown to hold GPU memory")
+    reason = protected(grouping).get(pid, "cannot be shown to hold GPU memory")
+    raise RefusedError(f"pid {pid} {reason}")
 
 
 def target_of(survey: Survey, pid: int, *, whole: bool = False, force: bool = False) -> Target:
@@ -78,11 +77,9 @@ def stop_confirmed(monitor: Monitor, holder_id: str, pids: Sequence[int], *, bul
     holder = survey.find(holder_id)
     if holder is None or not holder.pids or not set(holder.pids) <= set(pids):
         raise RefusedError("its processes have changed since you confirmed")
-    if bulk and not holder.stray:
-        raise RefusedError(f"{holder.name} is not a stray, so it was left alone")
-    if bulk and may_be_working(holder, survey):
-        raise RefusedError(f"{holder.name} is still working, so it was left alone")
-    return stop(monitor, [target_of(survey, holder.pids[0], whole=True)])
+    if bulk and (reason := bulk_refusal(holder, survey)):
+        raise RefusedError(f"{holder.name} was left alone: {reason}")
+    return stop(monitor, survey, [target_of(survey, holder.pids[0], whole=True)])
 
 
 def watch(monitor: Monitor) -> Survey:
@@ -92,15 +89,22 @@ def watch(monitor: Monitor) -> Survey:
     return monitor.snapshot(thorough=True)
 
 
-def may_be_working(holder: Holder, survey: Survey) -> bool:
-    group = _group(survey, holder.pids[0])[1]
-    return holder.state != "idle" or any(each.working is not False for each in group.members)
+def bulk_refusal(holder: Holder, survey: Survey) -> str | None:
+    """Why a holder is not stopped together with the strays. The survey must come from `watch`."""
+    if not holder.stray:
+        return "it is not a stray, as far as can be proven"
+    members = survey.groups[holder.id].members
+    if holder.state == "busy" or any(each.working is not False for each in members):
+        return "it is still working"
+    if holder.kind == "kernel" and survey.status_of(holder) is None:
+        return "it has no agent to say that no cell is running"
+    return None
 
 
-def stop(monitor: Monitor, targets: Sequence[Target]) -> Answer:
+def stop(monitor: Monitor, before: Survey, targets: Sequence[Target]) -> Answer:
+    """End what has just been checked against `before`."""
     processes = list({each.pid: each for target in targets for each in target.members}.values())
     pids = {process.pid for process in processes}
-    before = monitor.snapshot(thorough=True)
     ending = signals.end(processes)
     after, freed = settle(monitor, before, pids)
     sentences = []
@@ -125,7 +129,9 @@ def stop(monitor: Monitor, targets: Sequence[Target]) -> Answer:
 
 def settle(monitor: Monitor, before: Survey, pids: set[int]) -> tuple[Survey, int | None]:
     """Wait briefly for the memory of pids that have ended, and say how much came back."""
-    expected = sum(sizes.get(pid) or 0 for sizes in before.sizes.values() for pid in pids)
+    groups = (before.groups[each.id] for each in before.holders if pids.intersection(each.pids))
+    owners = pids.union(*(group.dead_owners for group in groups))
+    expected = sum(sizes.get(pid) or 0 for sizes in before.sizes.values() for pid in owners)
     on_gpu = _gpus_of(before, pids)
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
@@ -155,6 +161,10 @@ def _returned(before: Survey, after: Survey, pids: set[int]) -> int | None:
     readable = {device.uuid for device in after.devices if not device.error}
     if before.stale or after.stale or not before.devices or not uuids <= readable:
         return None
+
+    # A dead owner leaves the driver's list when the last of its forks has ended.
+    dead = before.grouping.listed.dead if before.grouping else frozenset()
+    pids = pids | dead.difference(*after.sizes.values())
 
     def not_held_by_others(survey: Survey) -> int:
         total = 0

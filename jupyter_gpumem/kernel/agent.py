@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,8 +18,11 @@ from typing import Any, Protocol
 from . import faults
 from .cells import Cells
 from .commands import COMMANDS, Result
-from .folder import socket_path
+from .folder import runtime_folder, socket_path
 from .protocol import FIGURES_SECONDS, PROTOCOL, REQUEST_SECONDS, Gpu, ReadGpus, Status, encode
+from .threads import start_thread
+
+_CHECK_SECONDS = 1.0
 
 
 class Served(Protocol):
@@ -53,13 +55,14 @@ class _Caller:
         except (OSError, ValueError):
             return []
 
-    def answer(self, name: str, work: Callable[[], object]) -> None:
+    def answer(self, work: Callable[[], object]) -> None:
         try:
             self.send(status="done", result=work())
         except ValueError as error:
             self.send(status="refused", message=str(error))
-        except (Exception, KeyboardInterrupt) as error:  # none of which may reach the kernel's loop
-            faults.record(f"answering {name}", error)
+        except KeyboardInterrupt as error:  # nothing may reach the kernel's loop
+            self.send(status="refused", message=f"The kernel was interrupted. {error}".strip())
+        except Exception as error:
             self.send(status="refused", message=f"the kernel could not do it: {error!r}")
         finally:
             self.close()
@@ -74,18 +77,24 @@ class Agent:
         self._session = session
         self._pid = os.getpid()
         self.path = socket_path(folder, self._pid)
-        self.path.unlink(missing_ok=True)
-        self._listener = socket.socket(socket.AF_UNIX)
-        try:
-            self._listener.bind(str(self.path))
-            self._listener.listen(16)
-        except OSError:
-            self._listener.close()
-            raise
+        self._listener = self._listen()
         atexit.register(self._remove)
         # A forked worker would keep the socket alive, and callers waiting, after the kernel died.
-        os.register_at_fork(after_in_child=self._listener.close)
-        threading.Thread(target=self._serve, name="gpumem-agent", daemon=True).start()
+        os.register_at_fork(after_in_child=lambda: self._listener.close())
+        start_thread("gpumem-agent", self._serve)
+
+    def _listen(self) -> socket.socket:
+        runtime_folder(str(self.path.parent))
+        self.path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            listener.bind(str(self.path))
+            listener.listen(16)
+        except OSError:
+            listener.close()
+            raise
+        listener.settimeout(_CHECK_SECONDS)
+        return listener
 
     def _remove(self) -> None:
         if os.getpid() == self._pid:
@@ -95,8 +104,11 @@ class Agent:
         while self._listener.fileno() >= 0:
             try:
                 caller = _Caller(self._listener.accept()[0])
+            except socket.timeout:
+                self._recover()
+                continue
             except OSError:  # out of descriptors for now
-                time.sleep(1)
+                time.sleep(_CHECK_SECONDS)
                 continue
             try:
                 self._handle(caller, caller.read(REQUEST_SECONDS))
@@ -105,12 +117,19 @@ class Agent:
                 caller.send(status="refused", message=f"bad request: {error!r}")
                 caller.close()
 
+    def _recover(self) -> None:
+        """Make the socket again if the runtime folder has been cleaned."""
+        with faults.contained("making the agent's socket again"):
+            if not self.path.exists():
+                removed, self._listener = self._listener, self._listen()
+                removed.close()
+
     def _handle(self, caller: _Caller, request: dict[str, Any]) -> None:
         session, cells, name = self._session, self._session.cells, request["command"]
         if request["protocol"] != PROTOCOL:
             raise ValueError("the kernel has another release of jupyter_gpumem than the caller")
         if name == "status":
-            caller.answer(name, session.status)
+            caller.answer(session.status)
             return
         arguments, ended = COMMANDS[name].from_json(request), cells.ended
 
@@ -119,4 +138,4 @@ class Agent:
 
         if cells.busy:
             caller.send(status="queued")
-        cells.submit(lambda: caller.answer(name, work))
+        cells.submit(lambda: caller.answer(work))

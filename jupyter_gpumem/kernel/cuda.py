@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -10,7 +11,8 @@ from typing import NamedTuple
 
 from .protocol import DeviceKey
 
-_NOT_INITIALIZED = 3
+_NOT_INITIALIZED, _STUB_LIBRARY = 3, 34  # the toolkit's stub answers every call with 34
+_NAME = "libcuda.so.1"
 _library: ctypes.CDLL | None = None
 
 
@@ -23,14 +25,15 @@ class Device(NamedTuple):
 
 def _driver(*, load: bool = False) -> ctypes.CDLL | None:
     global _library
-    if _library is None:
-        try:
-            if sys.platform == "win32":
-                _library = ctypes.WinDLL("nvcuda.dll")
-            else:
-                _library = ctypes.CDLL("libcuda.so.1", mode=0 if load else os.RTLD_NOLOAD)
-        except OSError:
-            return None
+    if _library is None and sys.platform == "win32":
+        with contextlib.suppress(OSError):
+            _library = ctypes.WinDLL("nvcuda.dll")
+    elif _library is None:
+        # Most kernels have not loaded it. CDLL would raise, and a debugger can pause on that.
+        dlopen = ctypes.CDLL(None).dlopen
+        dlopen.restype = ctypes.c_void_p
+        if dlopen(_NAME.encode(), os.RTLD_NOW | (0 if load else os.RTLD_NOLOAD)):
+            _library = ctypes.CDLL(_NAME)
     return _library
 
 
@@ -39,7 +42,10 @@ def started() -> bool:
     driver = _driver()
     if driver is None:
         return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) not in (
+        _NOT_INITIALIZED,
+        _STUB_LIBRARY,
+    )
 
 
 def start() -> None:

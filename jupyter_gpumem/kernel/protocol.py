@@ -61,7 +61,11 @@ def by_key(gpus: list[Gpu]) -> dict[DeviceKey, Gpu]:
     return {device_key(gpu["uuid"]): gpu for gpu in gpus}
 
 
-class Counters(TypedDict):
+class _Age(TypedDict, total=False):
+    counted_at: float  # only if they are not from this moment
+
+
+class Counters(_Age):
     """One allocator's own figures for one GPU."""
 
     allocated: int | None
@@ -73,12 +77,15 @@ class Counters(TypedDict):
 def combined(allocators: Iterable[Counters]) -> Counters:
     """Several allocators' counters as one. A figure that any of them lacks is unknown."""
     each = list(allocators)
-    return Counters(
+    total = Counters(
         allocated=known_sum([counters["allocated"] for counters in each]),
         cached=known_sum([counters["cached"] for counters in each]),
         peak=each[0]["peak"] if len(each) == 1 else None,  # peaks do not add
         limit=known_sum([counters["limit"] for counters in each]),
     )
+    if times := [counters["counted_at"] for counters in each if "counted_at" in counters]:
+        total["counted_at"] = min(times)
+    return total
 
 
 class Status(TypedDict):

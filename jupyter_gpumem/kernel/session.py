@@ -9,7 +9,8 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from . import compat, cuda, faults, frameworks
 from .agent import Agent
@@ -21,6 +22,8 @@ from .inspection import free, oom
 from .limits.settings import Settings
 from .protocol import PROTOCOL, Counters, DeviceKey, ReadGpus, Shortage, Status, combined
 from .shell import Shell
+
+T = TypeVar("T")
 
 # On sys, where the server's copy of this package and an installed one both find it.
 _SLOT = f"_jupyter_gpumem_session_{PROTOCOL}"
@@ -34,6 +37,8 @@ class Session(compat.OldMethods):
         self._agent: Agent | None = None
         self.cells = Cells()
         self.cells.after.append(self._catch_up)
+        for framework in self._shared.frameworks:
+            framework.prepare()
 
     def join(self, shell: Shell, folder: str | None = None) -> str | None:
         """Follow a shell's cells and start the agent. Return its address, if it can have one."""
@@ -54,7 +59,8 @@ class Session(compat.OldMethods):
         work = COMMANDS[name].run if name in COMMANDS else None
         if work is None:
             raise ValueError(f"this kernel's jupyter_gpumem has no {name}")
-        return work(Context(self._shared, read_gpus, self.cells.shell, waited), **arguments)
+        context = Context(self._shared, read_gpus, self.cells.shell, waited)
+        return _without_frames(name, lambda: work(context, **arguments))
 
     def status(self) -> Status:
         settings, allocators = self._shared.get(Settings), {}
@@ -81,7 +87,19 @@ class Session(compat.OldMethods):
         return oom.shortage(error, self._shared.frameworks)
 
     def pinned_by_traceback(self) -> int:
-        return free.pinned_by_traceback(Context(self._shared, list, self.cells.shell))
+        context = Context(self._shared, list, self.cells.shell)
+        return _without_frames("the hint", lambda: free.pinned_by_traceback(context))
+
+
+def _without_frames(name: str, work: Callable[[], T]) -> T:
+    """IPython keeps an error's frames, and those of a search refer to all that it has seen."""
+    try:
+        return work()
+    except BaseException as error:
+        if not isinstance(error, (ValueError, KeyboardInterrupt)):
+            faults.record(f"running {name}", error)
+        error.__context__ = None
+        raise error.with_traceback(None) from None
 
 
 def current(folder: str | None = None) -> tuple[Session, str | None]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import numbers
 import re
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 MIB = 1 << 20
 _UNITS = {"k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
 _AMOUNT = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)\s*(%|[a-z]*)", re.ASCII)
+_LONGEST = 100  # characters
 _EXAMPLES = "give a fraction (0.7), a percentage (70%), a size (8GB) or off"
 
 
@@ -50,7 +52,10 @@ class Limit:
 def parse_limit(value: object) -> Limit | None:
     """Read a limit as a person writes it. None is `off`; ValueError names a mistake."""
     if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
-        raise ValueError(f"{value!r} is not a limit: {_EXAMPLES}")
+        raise ValueError(f"{reprlib.repr(value)} is not a limit: {_EXAMPLES}")
+    huge = isinstance(value, int) and abs(value) > 10**_LONGEST
+    if huge or (isinstance(value, str) and len(value) > _LONGEST):
+        raise ValueError(f"that is too long to be a limit: {_EXAMPLES}")
     text = str(value if isinstance(value, (str, int)) else float(value)).strip()
     if text.lower() == "off":
         return None

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from .processes import system
+from .processes import descriptors
 from .readings import Device, DriverReading, Problem, ProcessList
 
 _UNINITIALIZED, _NOT_SUPPORTED, _INSUFFICIENT_SIZE = 1, 3, 7
 _NO_SIZE = (2**64 - 1, 0)  # some containers get 0
 _ENUMERATE_SECONDS = 30
 _LARGEST_PID = 2**31 - 1  # above it, kill() would see a negative number: a group, or everyone
+_LARGEST_LINUX_PID = 2**22
 
 _START_PROBLEMS = {
     4: Problem("no-permission", "No permission to use the NVIDIA driver: check /dev/nvidia*."),
@@ -25,7 +26,8 @@ _START_PROBLEMS = {
     ),
     12: Problem(
         "no-driver",
-        "No NVIDIA driver was found: install one, or start the container with its GPUs.",
+        "No NVIDIA driver was found: install one, or start the container with its GPUs. "
+        "Other GPUs are not supported.",
     ),
     18: Problem(
         "version-mismatch",
@@ -63,6 +65,12 @@ class _ProcessInfo(ctypes.Structure):
         ("gpu_instance", ctypes.c_uint),
         ("compute_instance", ctypes.c_uint),
     )
+
+
+class _WideProcessInfo(ctypes.Structure):
+    """What early 535 drivers write in its place."""
+
+    _fields_ = (*_ProcessInfo._fields_, ("protected_size", ctypes.c_ulonglong))
 
 
 class _Handle(NamedTuple):
@@ -112,7 +120,7 @@ class Driver:
         return int(self._nvml.nvmlDeviceGetCount())
 
     def _start(self) -> None:
-        """Initialise once, and never shut down: other libraries share the reference count."""
+        """Take one reference to the library. Other libraries in this process share the count."""
         with warnings.catch_warnings():  # the deprecated `pynvml` distribution's; doctor says it
             warnings.simplefilter("ignore", FutureWarning)
             import pynvml
@@ -121,9 +129,15 @@ class Driver:
         version = _optional(pynvml.nvmlSystemGetDriverVersion)
         self._version = version and _text(version)
         self._cuda_version = _optional(lambda: pynvml.nvmlSystemGetCudaDriverVersion())
-        self._node_folder = system.node_folder()
+        self._node_folder = descriptors.node_folder()
         self._enumerated.clear()
         self._nvml = pynvml
+
+    def close(self) -> None:
+        """Let go of the device nodes, which block a GPU reset. The next reading opens them."""
+        if self._nvml is not None:
+            _optional(self._nvml.nvmlShutdown)
+            self._nvml = None
 
     def _read_gpu(self, index: int) -> list[tuple[Device, ProcessList | None]]:
         try:
@@ -165,6 +179,9 @@ class Driver:
         graphics, _ = self._processes("nvmlDeviceGetGraphicsRunningProcesses", handle.pointer)
         mps, _ = self._processes("nvmlDeviceGetMPSComputeRunningProcesses", handle.pointer)
         load = _optional(self._nvml.nvmlDeviceGetUtilizationRates, handle.pointer)
+        sizes = graphics | mps | compute  # each list gives a process's whole use
+        if reserved is None and complete and not shared and None not in sizes.values():
+            reserved = _likely_reserved(total, total - free - sum(filter(None, sizes.values())))
         device = handle.device._replace(
             total=total,
             reserved=reserved,
@@ -175,9 +192,9 @@ class Driver:
         )
         return device, ProcessList(
             node=handle.node,
-            sizes=graphics | mps | compute,  # each list gives a process's whole use
+            sizes=sizes,
             complete=complete,
-            graphics_only=frozenset(graphics.keys() - compute.keys() - mps.keys()),
+            graphics=frozenset(graphics),
             mps=frozenset(mps),
         )
 
@@ -198,7 +215,7 @@ class Driver:
         return ram.total, None, ram.available, True
 
     def _processes(self, call: str, handle: object) -> tuple[dict[int, int | None], bool]:
-        """Sizes by pid, and whether they are all. Early 535 drivers write nonsense for pids.
+        """Sizes by pid, and whether they are all.
 
         The binding's own functions ask twice, each time under the driver's lock, fail if the
         list has grown in between, and lack the fallback to the version that old drivers have.
@@ -207,7 +224,7 @@ class Driver:
             find = getattr(self._nvml, "_nvmlGetFunctionPointer", None)
             self._lists[call] = _optional(find, f"{call}_v3") or _optional(find, f"{call}_v2")
         for _ in range(3 if self._lists[call] else 0):
-            # Those drivers also write longer entries, so half of the buffer is slack.
+            # Half of the buffer is slack, in case the entries are wide.
             count = ctypes.c_uint(len(self._buffer) // 2)
             error = self._lists[call](handle, ctypes.byref(count), self._buffer)
             if error == _INSUFFICIENT_SIZE:
@@ -215,11 +232,20 @@ class Driver:
                 continue
             if error:
                 break
-            entries = self._buffer[: count.value]
+            entries: list[Any] = self._buffer[: count.value]
             sound = [entry for entry in entries if 0 < entry.pid <= _LARGEST_PID]
+            if len(sound) < len(entries):  # wide entries read as a pid of 0 from the second on
+                wide = (_WideProcessInfo * count.value).from_buffer(self._buffer)[:]
+                if all(0 < entry.pid <= _LARGEST_LINUX_PID for entry in wide):
+                    sound = entries = wide
             sizes = {each.pid: None if each.size in _NO_SIZE else each.size for each in sound}
             return sizes, len(sound) == len(entries)
         return {}, False
+
+
+def _likely_reserved(total: int, unlisted: int) -> int | None:
+    """An old driver counts its own memory as used. More than it can be is somebody's."""
+    return unlisted if 0 <= unlisted <= (300 << 20) + total // 100 else None
 
 
 def _start_problem(error: Exception) -> Problem:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -59,7 +60,7 @@ class ProcessList(NamedTuple):
     node: str  # the device's name in /dev
     sizes: Mapping[int, int | None]
     complete: bool = True  # the list could be read, and was not garbled
-    graphics_only: frozenset[int] = frozenset()
+    graphics: frozenset[int] = frozenset()
     mps: frozenset[int] = frozenset()
 
 
@@ -76,6 +77,11 @@ class DriverReading:
     def pids(self) -> frozenset[int]:
         return frozenset().union(*(each.sizes for each in self.lists.values()))
 
+    @property
+    def translates_pids(self) -> bool:
+        """Whether the driver is new enough to give a container its own pids."""
+        return [int(part) for part in re.findall("[0-9]+", self.version or "")] >= [535, 113]
+
     def used(self, uuid: str) -> int:
         return next(device.used or 0 for device in self.devices if device.uuid == uuid)
 
@@ -87,6 +93,7 @@ class Process(NamedTuple):
     group: int = 0
     session: int = 0
     terminal: bool = False  # it has one, and so ends when that is closed
+    ignores_hangup: bool = False  # as under nohup
     uid: int | str | None = None
     user: str | None = None
     hub_user: str | None = None  # tells JupyterHub's users apart under a shared account
@@ -97,6 +104,7 @@ class Process(NamedTuple):
     forked: bool = False  # and has never exec'd
     lineage: Hashable = None  # shared by a process and its forks
     nodes: frozenset[str] | None = None  # the GPU device nodes that it has open
+    cuda_opening: Hashable = None  # shared by the forks that inherited one set of descriptors
     connection: str | None = None  # the connection file, if it is a kernel or a kernel's wrapper
     launcher: int | None = None  # JPY_PARENT_PID, where it is a pid of our own namespace
     origin: str | None = None  # JPY_SESSION_NAME
@@ -116,9 +124,14 @@ class ProcessTable:
 
     processes: Mapping[int, Process]
     threads: Mapping[int, int] = field(default_factory=dict)  # a listed thread's process
-    # The lineage of each process that the driver once listed, and that has left forks or its pid.
+    # The lineage of each dead process that the driver still lists, if we saw it alive.
     former_owners: Mapping[int, Hashable] = field(default_factory=dict)
     in_container: bool = False
+
+    @property
+    def hides_other_users(self) -> bool:
+        """Whether /proc is mounted with hidepid."""
+        return 1 in self.processes and self.processes[1].uid is None
 
     def ancestry(self, pid: int) -> Iterator[Process]:
         """A process, then its parent, and so on."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import json
 import socket
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -19,6 +21,7 @@ from ..machine.processes import system
 Progress = Literal["queued", "running"]
 
 _RETRY_SECONDS = 0.25
+_REBIND_SECONDS = 10.0  # an agent whose socket was removed has made a new one by then
 
 
 class AgentError(Exception):
@@ -67,26 +70,45 @@ async def _connect(connection: socket.socket, path: Path) -> None:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def poll(files: Sequence[Path], earlier: Mapping[int, Status]) -> dict[int, Status]:
-    """Each agent's status, by pid. One that a C call keeps from answering keeps its last."""
-    paths = {pid: path for path in files if (pid := socket_owner(path))}
-    if not paths or not hasattr(socket, "AF_UNIX"):
-        return {}
-    statuses = {pid: earlier[pid] for pid in paths.keys() & earlier.keys()}
+class Poller:
+    def __init__(self) -> None:
+        self._answers: dict[int, tuple[float, Status]] = {}  # by pid, with the time of each
 
-    async def ask(pid: int) -> None:
+    def poll(self, files: Sequence[Path]) -> dict[int, Status]:
+        """Each agent's status, by pid. One that does not answer keeps its last, marked as old."""
+        now, paths = time.time(), {pid: path for path in files if (pid := socket_owner(path))}
+        if paths and hasattr(socket, "AF_UNIX"):
+            with contextlib.closing(asyncio.SelectorEventLoop()) as loop:
+                tasks = [loop.create_task(self._ask(*each, now)) for each in paths.items()]
+                loop.run_until_complete(asyncio.wait(tasks, timeout=STATUS_SECONDS))
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks))
+        self._answers = {
+            pid: (then, status)
+            for pid, (then, status) in self._answers.items()
+            if pid in paths or (now - then < _REBIND_SECONDS and system.stat(pid))
+        }
+        return {
+            pid: status if then == now else _outdated(status, then)
+            for pid, (then, status) in self._answers.items()
+        }
+
+    async def _ask(self, pid: int, path: Path, now: float) -> None:
         try:
             with contextlib.suppress(AgentError, KeyError):
-                statuses[pid] = current_status(await call(paths[pid], {"command": "status"}))
+                self._answers[pid] = now, current_status(await call(path, {"command": "status"}))
         except OSError:
-            statuses.pop(pid, None)
+            self._answers.pop(pid, None)
             if system.stat(pid) is None:
-                paths[pid].unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
 
-    with contextlib.closing(asyncio.SelectorEventLoop()) as loop:
-        tasks = [loop.create_task(ask(pid)) for pid in paths]
-        loop.run_until_complete(asyncio.wait(tasks, timeout=STATUS_SECONDS))
-        for task in tasks:
-            task.cancel()
-        loop.run_until_complete(asyncio.wait(tasks))
-    return statuses
+
+def _outdated(status: Status, then: float) -> Status:
+    """A kernel that does not answer, as during a C call that holds the GIL, is not known idle."""
+    old = copy.deepcopy(status)
+    old["busy"] = True
+    for allocators in old["allocators"].values():
+        for counters in allocators.values():
+            counters.setdefault("counted_at", then)
+    return old

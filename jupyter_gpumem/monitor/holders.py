@@ -43,14 +43,15 @@ def attribute(
     listed = match_pids(reading, table, counters, viewer, stale=stale)
     by_pid = {kernel.pid: kernel for kernel in kernels if kernel.pid}
     grouping, outlines, refusals = _outlines(table, listed, frozenset(by_pid), viewer)
-    sizes = {uuid: local_sizes(each, table, listed.users) for uuid, each in reading.lists.items()}
+    owners = listed.users | listed.dead
+    sizes = {uuid: local_sizes(each, table, owners) for uuid, each in reading.lists.items()}
 
     holders = []
     for group, outline in outlines.items():
         kernel = by_pid.get(group.root.pid)
         agent = next((pid for pid in outline.pids if pid in statuses), 0)
         status = statuses.get(agent)
-        uses = _uses(group, outline.pids, sizes, counters.get(agent, {}))
+        uses = _uses(group, outline.pids + group.dead_owners, sizes, counters.get(agent, {}))
         if uses:
             total = known_sum([use.bytes for use in uses.values()])
         elif (status and status["allocators"]) or not grouping.holders.isdisjoint(outline.pids):
@@ -101,7 +102,7 @@ def _uses(
         figures = [listed[pid] for pid in pids if pid in listed]
         if own := counters.get(uuid):
             size, allocated = known_sum(figures), own["allocated"]
-            inside = allocated, own["cached"], own["limit"]
+            inside = allocated, own["cached"], own["limit"], own.get("counted_at")
             if size is None and allocated is not None:
                 uses[uuid] = DeviceUse(allocated + (own["cached"] or 0), "framework", *inside)
             else:
@@ -133,6 +134,8 @@ def _outline(group: Group, grouping: Grouping) -> Holder:
     state: HolderState | None = "busy" if any(working) else None if None in working else "idle"
     name, note = root.name, None
     if group.is_kernel:
+        # A cell that sleeps or waits uses no CPU, so only its agent or server can say "idle".
+        state = None if state == "idle" else state
         name = f"{OTHER_USER}'s kernel" if foreign else root.notebook or root.name
     elif foreign:
         name = f"{OTHER_USER}'s process" if root.connection else name

@@ -48,9 +48,10 @@ class Monitor:
         self.scanner = Scanner()
         self._own_status = own_status
         self._log = log
-        self._driver = Sampler("gpumem-driver", Driver().read)
+        driver = Driver()
+        self._driver = Sampler("gpumem-driver", driver.read, rest=driver.close)
         self._snapshots = Sampler("gpumem-snapshot", self._take)
-        self._statuses: dict[int, Status] = {}
+        self._agents = agents.Poller()
         self._logged: set[str] = set()
         self._thorough = False
         self._born = time.time()
@@ -90,7 +91,7 @@ class Monitor:
         """How long the driver may take. One that is always slow is not hung."""
         interactive = self.viewer.is_server or self.viewer.is_kernel
         longest = WAKING_SECONDS if interactive else TERMINAL_SECONDS
-        if self._driver.last is None:
+        if self._driver.resting:
             return longest
         return min(longest, max(DRIVER_SECONDS, 2 * self._driver.duration))
 
@@ -103,15 +104,15 @@ class Monitor:
             files = []
             message = f"Kernels cannot be reached: {error}. Set {VARIABLE} to another folder."
             problems.append(Problem("runtime-folder", message))
-        self._statuses = agents.poll(files, self._statuses)
-        if self._own_status and self.viewer.pid not in self._statuses:
-            self._statuses[self.viewer.pid] = self._own_status()
+        statuses = self._agents.poll(files)
+        if self._own_status and self.viewer.pid not in statuses:
+            statuses[self.viewer.pid] = self._own_status()
         reading, stale = self.reading()
         kernels = [*self.managed, *registry.published_kernels(files)]
-        pids = frozenset(kernel.pid for kernel in kernels if kernel.pid).union(self._statuses)
+        pids = frozenset(kernel.pid for kernel in kernels if kernel.pid).union(statuses)
         table = self.scanner.read(reading, pids, thorough=thorough)
         snapshot = attribute(
-            reading, table, kernels, self._statuses, self.viewer, now=time.time(), stale=stale
+            reading, table, kernels, statuses, self.viewer, now=time.time(), stale=stale
         )
         if problems:
             snapshot = replace(snapshot, problems=(*snapshot.problems, *problems))

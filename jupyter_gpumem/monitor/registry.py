@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..kernel.folder import runtime_folder
 from ..machine.processes import system
 from .snapshot import HolderState
 
@@ -33,23 +34,25 @@ class Kernel:
 
 
 class Publisher:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self) -> None:
         me = system.stat(os.getpid())
-        self._path = folder / f"server-{os.getpid()}-{me.start if me else 0}.json"
+        self._name = f"server-{os.getpid()}-{me.start if me else 0}.json"
         self._published: list[dict[str, object]] = []
 
     def publish(self, kernels: Sequence[Kernel]) -> None:
         entries = [
             {name: getattr(kernel, name) for name in _FIELDS} for kernel in kernels if kernel.pid
         ]
-        if entries != self._published or (entries and not self._path.exists()):
-            draft = self._path.with_suffix(".draft")
+        path = runtime_folder() / self._name  # which makes the folder again, if it was cleaned
+        if entries != self._published or (entries and not path.exists()):
+            draft = path.with_suffix(".draft")
             draft.write_text(json.dumps(entries))
-            draft.replace(self._path)
+            draft.replace(path)
             self._published = entries
 
     def withdraw(self) -> None:
-        self._path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (runtime_folder() / self._name).unlink()
 
 
 def published_kernels(files: Sequence[Path]) -> list[Kernel]:

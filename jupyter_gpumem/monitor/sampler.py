@@ -6,10 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
+from ..kernel.threads import start_thread
+
 T = TypeVar("T")
+IDLE_SECONDS = 30.0
 
 
 class Sampler(Generic[T]):
@@ -19,9 +22,14 @@ class Sampler(Generic[T]):
     The process never waits for this thread at exit.
     """
 
-    def __init__(self, name: str, call: Callable[[], T]) -> None:
+    def __init__(
+        self, name: str, call: Callable[[], T], rest: Callable[[], None] | None = None
+    ) -> None:
+        """`rest` is called, on the same thread, when nobody has asked for a while."""
         self.last: T | None = None
         self.duration = 0.0  # of the call that gave `last`
+        self.resting = True
+        self._rest = rest
         self._name = name
         self._call = call
         self._lock = threading.Lock()
@@ -41,8 +49,7 @@ class Sampler(Generic[T]):
                 self._waiting.set_running_or_notify_cancel()  # so that no reader can cancel it
                 self._requests.put(self._waiting)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                self._thread.start()
+                self._thread = start_thread(self._name, self._serve)
             return self._waiting
 
     def is_recent(self, max_age: float) -> bool:
@@ -57,12 +64,19 @@ class Sampler(Generic[T]):
 
     def _serve(self) -> None:
         while True:
-            future = self._requests.get()
+            try:
+                future = self._requests.get(timeout=None if self.resting else IDLE_SECONDS)
+            except Empty:
+                self.resting = True
+                if self._rest:
+                    self._rest()
+                continue
             with self._lock:
                 self._waiting, self._latest, self._started = None, future, time.monotonic()
             try:
                 self.last = self._call()
                 self.duration = time.monotonic() - self._started
+                self.resting = False
             except Exception as error:
                 future.set_exception(error)
             else:

@@ -24,6 +24,7 @@ class DeviceUse(NamedTuple):
     allocated: int | None = None
     cached: int | None = None
     limit: int | None = None
+    counted_at: float | None = None  # if the three figures above are from an earlier time
 
 
 class Holder(NamedTuple):

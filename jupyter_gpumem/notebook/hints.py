@@ -80,21 +80,20 @@ def _others(snapshot: Snapshot, device: Device, notable: float) -> list[str]:
     causes = [(size, _describe(holder, size)) for size, holder in held]
     if device.unattributed and device.unattributed >= notable and not device.shared:
         amount = format_bytes(device.unattributed)
-        if any(holder.stray and use.source == "unattributed" for use, holder in uses):
-            line = f"workers left by a dead job hold up to {amount}: `%gpumem kill --strays`"
-        else:
-            line = f"{amount} is held by processes that cannot be seen from here: `%gpumem`"
+        line = f"{amount} is held by processes that cannot be seen from here: `%gpumem`"
         causes.append((device.unattributed, line))
     return [line for _, line in sorted(causes, reverse=True)[:2]]
 
 
 def _describe(holder: Holder, size: int) -> str:
     idle = f", idle for {format_duration(holder.idle_seconds)}," if holder.idle_seconds else ""
+    if holder.stray and holder.kind == "process":
+        return f"workers left by a dead job hold {format_bytes(size)}: `%gpumem kill --strays`"
     if holder.foreign:
         remedy = "only its owner can stop it"
-    elif holder.stray:
+    elif holder.stray and holder.state == "idle":
         remedy = "it is a stray, `%gpumem kill --strays`"
-    elif holder.kind == "kernel":
+    elif holder.kind == "kernel" and not holder.stray:
         remedy = "free or stop it in the GPU sidebar, or with `%gpumem watch`"
     else:
         remedy = f"`%gpumem kill {holder.pids[0]}`"

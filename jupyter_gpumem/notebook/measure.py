@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..kernel.protocol import Counters, DeviceKey, Gpu, by_key
 from ..kernel.sizes import format_bytes, known_sum
+from ..kernel.threads import start_thread
 from . import local
 
 _SAMPLE_SECONDS = 0.01
@@ -62,8 +63,7 @@ class Measurement:
         self._highest: dict[DeviceKey, int] = {}
         self._before = self._sample()
         self._done.clear()
-        self._sampler = threading.Thread(target=self._follow, name="gpumem-measure", daemon=True)
-        self._sampler.start()
+        self._sampler = start_thread("gpumem-measure", self._follow)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -90,7 +90,7 @@ class Measurement:
         index, driver_change = now["index"] if now else None, None
         if then and now and then["own"] is not None and now["own"] is not None:
             driver_change = now["own"] - then["own"]
-        if after["allocated"] is None:
+        if after["allocated"] is None or "counted_at" in before or "counted_at" in after:
             return DeviceMeasurement(index, None, None, False, driver_change)
         # A new maximum is exact, unless the code reset the counter after a higher one.
         counted, sampled = after["peak"] or 0, self._highest[key]

@@ -20,6 +20,7 @@ from ..actions.stop import RefusedError, stop_confirmed
 from ..kernel import faults
 from ..kernel.commands import COMMANDS
 from ..kernel.protocol import Answer, refused
+from ..kernel.threads import start_thread
 from ..monitor.snapshot import anonymous
 from . import local
 
@@ -48,8 +49,7 @@ class _Feed:
         if self._thread is None:
             cells.before.append(self._wake.set)
             self._wake.set()
-            self._thread = threading.Thread(target=self._push, name="gpumem-widget", daemon=True)
-            self._thread.start()
+            self._thread = start_thread("gpumem-widget", self._push)
 
     def _push(self) -> None:
         cells = local.session().cells

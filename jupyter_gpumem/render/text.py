@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -101,6 +102,8 @@ def _row(holder: Holder, use: DeviceUse | None, device: Device | None) -> Row:
         details.append(f"{format_bytes(use.allocated)} in use")
     if use and use.cached is not None:
         details.append(f"{format_bytes(use.cached)} cached")
+    if use and use.counted_at:
+        details.append(f"counted {format_duration(max(0, time.time() - use.counted_at))} ago")
     if limit := format_bytes(use.limit) if use and use.limit else holder.limit:
         details.append(f"limit {limit}")
     if len(holder.pids) > 5:

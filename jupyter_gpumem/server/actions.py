@@ -16,10 +16,12 @@ from ..kernel.protocol import Answer, Gpu, refused
 from ..monitor import agents
 from ..monitor.snapshot import Holder, Snapshot
 from ..monitor.survey import Survey
+from . import bootstrap
 from .kernels import ManagedKernels
 
 _SILENT_SECONDS = 1.0  # a busy kernel's agent that says nothing for this long is behind a C call
 _RUNNING_SECONDS = 30.0
+_WAKE_SECONDS = 0.25  # an idle kernel that has not begun by then is waiting for a message
 _QUEUED = Answer(status="queued", message="Queued until the running cell ends.")
 _ENDED = refused("The kernel ended before it could do this.")
 
@@ -27,6 +29,7 @@ _ENDED = refused("The kernel ended before it could do this.")
 class _Request(NamedTuple):
     arguments: Mapping[str, object]
     task: asyncio.Task[Answer]
+    progress: asyncio.Future[agents.Progress]  # the agent's first word
 
 
 def _together(answers: list[Answer]) -> Answer:
@@ -74,16 +77,10 @@ class Actions:
         """Have the agent do something, now if the kernel is idle and otherwise after the cell."""
         key = holder.id, command.name
         self._latest = {key: each for key, each in self._latest.items() if not each.task.done()}
-        if key in self._latest and self._latest[key].arguments == arguments:  # a second click
-            return _QUEUED
-        progress: asyncio.Future[agents.Progress] = asyncio.get_running_loop().create_future()
-
-        def on_progress(word: agents.Progress) -> None:
-            if not progress.done():
-                progress.set_result(word)
-
-        task = asyncio.create_task(self.complete(holder, command, arguments, on_progress))
-        self._latest[key] = _Request(arguments, task)
+        # A second click gets the outcome of the first.
+        if key not in self._latest or self._latest[key].arguments != arguments:
+            self._latest[key] = self._request(holder, command, arguments)
+        _, task, progress = self._latest[key]
         seconds = _SILENT_SECONDS if holder.state == "busy" else _RUNNING_SECONDS
         either: list[asyncio.Future[Any]] = [task, progress]
         await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -94,6 +91,33 @@ class Actions:
         elif command.changes:  # any other is simply asked again
             self._defer(holder, command.name, task)
         return task.result() if task.done() else _QUEUED
+
+    def _request(
+        self, holder: Holder, command: Command, arguments: Mapping[str, object]
+    ) -> _Request:
+        progress: asyncio.Future[agents.Progress] = asyncio.get_running_loop().create_future()
+        waking = asyncio.create_task(self._wake(self._manager.get_kernel(holder.kernel_id)))
+
+        def on_progress(word: agents.Progress) -> None:
+            if not progress.done():
+                progress.set_result(word)
+            if word == "running":
+                waking.cancel()
+
+        task = asyncio.create_task(self.complete(holder, command, arguments, on_progress))
+        task.add_done_callback(lambda _: waking.cancel())
+        return _Request(arguments, task, progress)
+
+    async def _wake(self, manager: Any) -> None:
+        """Until it is cancelled. The first try is the one that counts as no activity."""
+        execute = False
+        while True:
+            await asyncio.sleep(_WAKE_SECONDS)
+            if getattr(manager, "execution_state", None) == "busy":
+                execute = False
+            else:
+                await bootstrap.wake(manager, execute=execute)
+                execute = not execute
 
     def _defer(self, holder: Holder, command: str, task: asyncio.Task[Answer]) -> None:
         """A holder shows as queued until all that waits for its cell is done."""

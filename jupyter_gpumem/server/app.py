@@ -113,6 +113,6 @@ class GpumemApp(ExtensionApp):
     async def stop_extension(self) -> None:
         if self._ticker:
             self._ticker.cancel()
-            self.kernels.withdraw()
+            self.kernels.publisher.withdraw()
         if self._gauges:
             self._gauges.close()

@@ -1,7 +1,8 @@
 """Following each kernel's starts and restarts, so that the agent runs before the first cell.
 
-Jupyter Server announces a start only afterwards, when a client may already be running cells.
-So the managers' start and restart methods are wrapped, and return once the agent has answered.
+Jupyter Server announces a start only afterwards, so the managers' start and restart methods are
+wrapped. They return at once. Our request is in the kernel's queue before the kernel has begun to
+read it, and a client sends its first cell only after an answer to `kernel_info`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import enum
 import functools
 import inspect
 import logging
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,8 @@ from jupyter_core.utils import ensure_async
 from ..kernel.folder import runtime_folder, socket_path
 from .bootstrap import Defaults, local_pid, start_agent
 
-_HOLD_SECONDS = 20.0  # how long a start is held up, after which the request stays first in line
-_LAUNCH_SECONDS = 2.0  # a pending kernel that takes longer to get a process is not a local one
+_LATE_SECONDS = 20.0
+_AFTER_THE_REPLY_SECONDS = 0.02  # far less than any kernel takes to start
 _SETTLE_SECONDS = 0.5
 
 
@@ -49,6 +51,7 @@ class Attachment:
     error: str | None = None
     address: Path | None = None
     task: asyncio.Task[None] | None = None
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def reason(self) -> str:
@@ -69,7 +72,7 @@ class Attacher:
         @functools.wraps(start)
         async def start_kernel(*args: Any, **kwargs: Any) -> str:
             kernel_id: str = await ensure_async(start(*args, **kwargs))
-            await self._hold(kernel_id)
+            self._launched(kernel_id)
             return kernel_id
 
         kernel_manager.start_kernel = start_kernel
@@ -83,21 +86,31 @@ class Attacher:
             await restart(*args, **kwargs)
             if (known := self._attachments.get(kernel_id)) and known.stage is Stage.REMOTE:
                 known.launches += 1  # it has no pid that would show the restart
-            await self._hold(kernel_id)
+            self._launched(kernel_id)
 
         if inspect.iscoroutinefunction(restart):
             manager.restart_kernel = restart_kernel
 
-    async def _hold(self, kernel_id: str) -> None:
-        """Keep the caller, and so its client, waiting until the agent is in."""
-        with contextlib.suppress(Exception):  # whatever goes wrong here, the kernel starts
-            manager = self._kernels.get_kernel(kernel_id)
-            if self._enabled and not manager.ready.done():
-                await asyncio.wait([asyncio.wrap_future(manager.ready)], timeout=_LAUNCH_SECONDS)
-            attachment = self.of(kernel_id)
-            if attachment.task and attachment.stage is Stage.STARTING:
-                await asyncio.wait([attachment.task], timeout=_HOLD_SECONDS)
-                await _settle(manager)
+    def _launched(self, kernel_id: str) -> None:
+        try:
+            ready = self._kernels.get_kernel(kernel_id).ready
+            if not ready.done():  # a pending kernel gets its process later
+                asyncio.wrap_future(ready).add_done_callback(self._launch_ended)
+            self.of(kernel_id)
+        except Exception:  # whatever goes wrong here, the kernel starts
+            self._log.exception("Could not attach to kernel %s", kernel_id)
+
+    def _launch_ended(self, ready: asyncio.Future[None]) -> None:
+        if not ready.cancelled() and ready.exception() is None:
+            self.catch_up()
+
+    async def attached(
+        self, kernel_id: str | None = None, *, within: float = _LATE_SECONDS
+    ) -> None:
+        """Wait for one kernel's agent, or for all, until `within` seconds after each launch."""
+        for id_, each in list(self._attachments.items()):
+            if kernel_id in (None, id_) and each.task and not each.task.done():
+                await asyncio.wait([each.task], timeout=each.began + within - time.monotonic())
 
     def catch_up(self) -> None:
         """Forget the kernels that are gone, and attach to any that came by another way."""
@@ -133,10 +146,12 @@ class Attacher:
 
     async def _attach(self, kernel_id: str, manager: Any, pid: int, attachment: Attachment) -> None:
         late = asyncio.get_running_loop().call_later(
-            _HOLD_SECONDS, setattr, attachment, "stage", Stage.LATE
+            _LATE_SECONDS, setattr, attachment, "stage", Stage.LATE
         )
         try:
+            await asyncio.sleep(_AFTER_THE_REPLY_SECONDS)
             attachment.address = await start_agent(manager, pid, self._defaults)
+            await _settle(manager)
             attachment.stage = Stage.ATTACHED
         except ProcessLookupError:
             attachment.stage = Stage.ENDED
@@ -156,7 +171,7 @@ class Attacher:
 
 
 async def _settle(manager: Any) -> None:
-    """A kernel replies before it says that it is idle. Let no client find it busy because of us."""
+    """A kernel replies before it says that it is idle. Its row must not show busy because of us."""
     for _ in range(int(_SETTLE_SECONDS / 0.01)):
         await asyncio.sleep(0.01)
         if getattr(manager, "execution_state", None) != "busy":

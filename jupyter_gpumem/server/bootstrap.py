@@ -1,7 +1,7 @@
-"""The one request that starts the agent in a kernel and applies the server's defaults.
+"""Our requests on a kernel's shell channel: one starts the agent, and one wakes the main thread.
 
-It is a silent request on the shell channel. The control channel or a subshell would reach a
-busy kernel too, but then the server takes that kernel for idle, and may cull it.
+The control channel or a subshell would reach a busy kernel too, but then the server takes that
+kernel for idle, and may cull it.
 """
 
 from __future__ import annotations
@@ -9,7 +9,10 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import json
 import queue
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,17 +24,25 @@ from .. import kernel
 from ..kernel.folder import runtime_folder
 
 # A kernel serves its clients in the order in which they connect, and the others try every 100 ms.
-_RECONNECT_MILLISECONDS = 5
+_RECONNECT_MILLISECONDS = 2
 
+# It must parse in any Python, and never raise: IPython 8.12 fails to format a chained error from
+# an expression, and then sends no reply at all.
 _CODE = """
-import importlib, importlib.util, sys
+import importlib, sys
 try:
-    session = importlib.import_module("jupyter_gpumem.kernel.session")
-except ImportError:
-    spec = importlib.util.spec_from_file_location("_jupyter_gpumem_kernel", source)
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    session = importlib.import_module(spec.name + ".session")
-address = session.attach(*arguments)
+    if sys.version_info < (3, 9):
+        raise RuntimeError("it needs Python 3.9 or later, and this is %d.%d" % sys.version_info[:2])
+    import importlib.util
+    try:
+        session = importlib.import_module("jupyter_gpumem.kernel.session")
+    except ImportError:
+        spec = importlib.util.spec_from_file_location("_jupyter_gpumem_kernel", source)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        session = importlib.import_module(spec.name + ".session")
+    outcome = {"address": session.attach(*arguments)}
+except Exception as error:
+    outcome = {"error": str(error) or repr(error)}
 """
 
 
@@ -61,40 +72,64 @@ async def start_agent(manager: Any, pid: int, defaults: Defaults) -> Path | None
     except OSError:  # the defaults need no folder
         folder = None
     names = {"source": kernel.__file__, "arguments": (folder, *defaults)}
-    expression = f"(lambda d: (exec({_CODE!r}, d), d['address'])[1])({names!r})"
+    run = f"eval(compile({_CODE!r}, '<gpumem>', 'exec'), d)"
+    expression = f"(lambda d: ({run}, __import__('json').dumps(d['outcome']))[1])({names!r})"
+    with _connected(manager) as client:
+        content = {"status": "aborted"}
+        while content["status"] == "aborted":  # it stood in line behind a cell that failed
+            _execute_silently(client, "", agent=expression)
+            content = await _reply(client, manager, pid)
+    return _address(content)
+
+
+async def wake(manager: Any, *, execute: bool) -> None:
+    """Have an idle kernel look at its queue of jobs.
+
+    Under `%gui qt`, the kernel's own event loop runs only when a message comes, and any will do.
+    xeus-python has no such loop, and looks before it executes something.
+    """
+    pid = local_pid(manager)
+    with _connected(manager) as client, contextlib.suppress(ProcessLookupError):
+        if execute:
+            _execute_silently(client, "pass")
+        else:
+            client.kernel_info()
+        await _reply(client, manager, pid)
+
+
+@contextlib.contextmanager
+def _connected(manager: Any) -> Iterator[AsyncKernelClient]:
     session = manager.session.clone()
-    session.session = session.msg_id  # its own identity: a shared one takes another's replies
+    session.session = str(uuid.uuid4())  # its own identity: a shared one takes another's replies
     client = AsyncKernelClient(session=session, context=_context())
     client.load_connection_info(manager.get_connection_info())
     try:
         client.start_channels(iopub=False, stdin=False, hb=False, control=False)
-        content = {"status": "aborted"}
-        while content["status"] == "aborted":  # it stood in line behind a cell that failed
-            client.execute(
-                "",
-                silent=True,
-                store_history=False,
-                stop_on_error=False,
-                user_expressions={"agent": expression},
-            )
-            content = await _reply(client, manager, pid)
+        yield client
     finally:
         client.shell_channel.stop()
-    return _value(content)
 
 
-async def _reply(client: AsyncKernelClient, manager: Any, pid: int) -> dict[str, Any]:
+def _execute_silently(client: AsyncKernelClient, code: str, **expressions: str) -> None:
+    client.execute(
+        code, silent=True, store_history=False, stop_on_error=False, user_expressions=expressions
+    )
+
+
+async def _reply(client: AsyncKernelClient, manager: Any, pid: int | None) -> dict[str, Any]:
     while local_pid(manager) == pid and await ensure_async(manager.is_alive()):
         with contextlib.suppress(queue.Empty):
             return dict((await client.get_shell_msg(timeout=0.25))["content"])
     raise ProcessLookupError
 
 
-def _value(content: dict[str, Any]) -> Path | None:
+def _address(content: dict[str, Any]) -> Path | None:
     result = content.get("user_expressions", {}).get("agent")
     if result is None:
         raise RuntimeError("this kernel does not evaluate expressions")
     if result["status"] != "ok":
         raise RuntimeError(f"{result['ename']}: {result['evalue']}")
-    address = ast.literal_eval(result["data"]["text/plain"])
-    return Path(address) if address else None
+    outcome = json.loads(ast.literal_eval(result["data"]["text/plain"]))
+    if "error" in outcome:
+        raise RuntimeError(outcome["error"])
+    return Path(outcome["address"]) if outcome["address"] else None

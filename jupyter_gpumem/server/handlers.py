@@ -18,6 +18,9 @@ from ..machine.readings import Problem
 from ..monitor.snapshot import anonymous
 from .actions import Actions
 
+_FRESH_WAIT_SECONDS = 5.0
+_LARGEST_BODY = 1 << 20
+
 
 class Panel(NamedTuple):
     """What the routes work with."""
@@ -72,6 +75,10 @@ class _Handler(APIHandler):
         holder = survey.find(holder_id)
         if holder is None:
             raise _Refusal(404, "that holder is gone; it has ended or been restarted")
+        if command.run and holder.kernel_id and holder.state == "starting":
+            await self.kernels.attacher.attached(holder.kernel_id)
+            survey = await self.kernels.snapshot(fresh=True)
+            holder = survey.find(holder_id) or holder
         if reason := policy.refusal(survey, holder, caller, name):
             raise _Refusal(403, reason)
         try:
@@ -82,6 +89,8 @@ class _Handler(APIHandler):
         self.finish(answer)
 
     def body(self) -> dict[str, object]:
+        if len(self.request.body) > _LARGEST_BODY:
+            raise ValueError("the body is too long")
         try:
             body = json.loads(self.request.body or "{}")
         except (ValueError, RecursionError) as error:
@@ -95,7 +104,10 @@ class SnapshotHandler(_Handler):
     @web.authenticated
     async def get(self) -> None:
         caller = await self.authorize("read")
-        survey = await self.kernels.snapshot(thorough=self.get_argument("fresh", "") == "1")
+        fresh = self.get_argument("fresh", "") == "1"
+        if fresh:  # a script may have started a kernel just now
+            await self.kernels.attacher.attached(within=_FRESH_WAIT_SECONDS)
+        survey = await self.kernels.snapshot(thorough=fresh)
         snapshot = policy.offer(survey, caller)
         snapshot = replace(snapshot, problems=(*snapshot.problems, *self.panel.problems))
         if self.panel.hide_other_users:

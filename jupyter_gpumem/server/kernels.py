@@ -15,7 +15,6 @@ from typing import Any
 from jupyter_core.utils import ensure_async
 
 from ..actions.policy import Access
-from ..kernel.folder import runtime_folder
 from ..machine.readings import Problem
 from ..monitor.monitor import Monitor
 from ..monitor.registry import Kernel, Publisher
@@ -47,10 +46,10 @@ class ManagedKernels:
         self.monitor = monitor
         self._manager = server.kernel_manager
         self._sessions = server.session_manager
-        self._attacher = attacher
+        self.attacher = attacher
         self._log = log
         self._default_limit = default_limit
-        self._publisher: Publisher | None = None
+        self.publisher = Publisher()
         self._arrivals: dict[concurrent.futures.Future[Survey], asyncio.Event] = {}
         self._failing = False
 
@@ -70,16 +69,11 @@ class ManagedKernels:
         ]
         self.monitor.managed = kernels
         with contextlib.suppress(OSError):  # the snapshot reports a folder that is not usable
-            self._publisher = self._publisher or Publisher(runtime_folder())
-            self._publisher.publish(kernels)
+            self.publisher.publish(kernels)
         return kernels
 
-    def withdraw(self) -> None:
-        if self._publisher:
-            self._publisher.withdraw()
-
     def _describe(self, kernel_id: str, session: dict[str, Any] | None) -> Kernel:
-        manager, attachment = self._manager.get_kernel(kernel_id), self._attacher.of(kernel_id)
+        manager, attachment = self._manager.get_kernel(kernel_id), self.attacher.of(kernel_id)
         state: HolderState | None = getattr(manager, "execution_state", None)
         if attachment.stage is Stage.STARTING and state != "dead":
             state = "starting"  # and not busy with our own request, or unused for want of a session
@@ -152,12 +146,12 @@ class ManagedKernels:
     def address(self, holder: Holder) -> Path | None:
         if not self.is_ours(holder):
             return None
-        return self._attacher.address(holder.kernel_id or "", holder.pids)
+        return self.attacher.address(holder.kernel_id or "", holder.pids)
 
     def access(self, holder: Holder) -> Access | None:
         if not self.is_ours(holder):
             return None
-        attachment = self._attacher.of(holder.kernel_id or "")
+        attachment = self.attacher.of(holder.kernel_id or "")
         ended = attachment.stage is Stage.ATTACHED and not holder.pids
         reason = Stage.ENDED.value if ended else attachment.reason
         return Access(no_agent=None if self.address(holder) else reason, managed=True)

@@ -24,8 +24,18 @@ export function stoppableStrays(snapshot: Snapshot | null): Holder[] {
   return (snapshot?.holders ?? []).filter(each => each.stray && each.actions.includes('stop'));
 }
 
+/** Why a stray is not stopped in bulk. The server checks the same again. */
+function leftOutBecause({ name, kind, state }: Holder): string | null {
+  if (state === 'busy') return `${name} is still working, and is left out.`;
+  if (kind === 'kernel' && state !== 'idle')
+    return `${name} may be running a cell, and is left out.`;
+  return null;
+}
+
 /** The buttons' work: ask where something can be lost, act, and show the outcome. */
 export class Actions {
+  private readonly unanswered = new Map<string, { body: string; answer: Promise<Answer> }>();
+
   constructor(
     private readonly store: Store,
     private readonly host: Host,
@@ -80,11 +90,16 @@ export class Actions {
 
   async stopStrays(): Promise<void> {
     await this.store.refresh(true);
-    const all = stoppableStrays(this.store.snapshot);
-    const strays = all.filter(stray => stray.state !== 'busy');
-    const leftOut = all
-      .filter(stray => stray.state === 'busy')
-      .map(stray => `${stray.name} is still working, and is left out.`);
+    const { snapshot, failure } = this.store;
+    const broken = snapshot?.problems.some(({ code }) => !['no-driver', 'no-gpu'].includes(code));
+    if (failure || !snapshot || snapshot.stale || (broken && snapshot.devices.length === 0)) {
+      const silent = failure ? 'server' : 'driver';
+      const message = `Cannot tell whether there are strays, as the ${silent} is not answering.`;
+      return this.announce({ status: 'refused', message });
+    }
+    const all = stoppableStrays(snapshot);
+    const strays = all.filter(stray => !leftOutBecause(stray));
+    const leftOut = all.flatMap(stray => leftOutBecause(stray) ?? []);
     if (strays.length === 0) {
       return this.announce({ status: 'refused', message: leftOut.join(' ') || 'No strays.' });
     }
@@ -127,7 +142,19 @@ export class Actions {
     return { name: holder.name, facts: `GPU memory: ${memory}${pids}` };
   }
 
-  private async run(holder: Holder, action: Action, body: object): Promise<Answer> {
+  /** A second click gets the outcome of the first, which a second Free would replace with nothing. */
+  private run(holder: Holder, action: Action, body: object): Promise<Answer> {
+    const key = `${action} ${holder.id}`;
+    const earlier = this.unanswered.get(key);
+    if (earlier?.body === JSON.stringify(body)) return earlier.answer;
+    const answer: Promise<Answer> = this.send(holder, action, body).finally(() => {
+      if (this.unanswered.get(key)?.answer === answer) this.unanswered.delete(key);
+    });
+    this.unanswered.set(key, { body: JSON.stringify(body), answer });
+    return answer;
+  }
+
+  private async send(holder: Holder, action: Action, body: object): Promise<Answer> {
     const show = (answer: Answer): void => {
       this.store.answers.set(holder.id, answer);
       this.store.changed();

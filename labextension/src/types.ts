@@ -22,6 +22,8 @@ export interface Use {
   allocated: number | null;
   cached: number | null;
   limit: number | null;
+  /** When the three figures above were read, if that was not just now. */
+  counted_at: number | null;
 }
 
 export interface Holder {

@@ -21,7 +21,14 @@ export function holder(id: string, changes: Partial<Holder> = {}): Holder {
     bytes: 1,
     host_bytes: null,
     devices: {
-      'GPU-0': { bytes: 1, source: 'driver', allocated: null, cached: null, limit: null },
+      'GPU-0': {
+        bytes: 1,
+        source: 'driver',
+        allocated: null,
+        cached: null,
+        limit: null,
+        counted_at: null,
+      },
     },
     path: null,
     note: null,

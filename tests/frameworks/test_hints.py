@@ -87,7 +87,7 @@ def test_the_hint_names_strays_and_its_command_helps(machine, start_kernel, pyth
     notebook = Notebook.start(machine, start_kernel, python_with)
     Place(machine).killed_job(mib=6000)
     text = hint(notebook, "take(8)")
-    assert text == "workers left by a dead job hold up to 6.2 GiB: `%gpumem kill --strays`"
+    assert text == "workers left by a dead job hold 6.2 GiB: `%gpumem kill --strays`"
     notebook.run("%gpumem kill --strays --yes")
     notebook.run("take(8);")
 

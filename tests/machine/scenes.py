@@ -1,6 +1,9 @@
 """Jobs, containers and the terminal command, on a test's own simulated machine."""
 
+import contextlib
 import json
+import os
+import pty
 import shutil
 import subprocess
 import sys
@@ -13,6 +16,8 @@ from tests.support import missing, wait_for
 
 NOBODY = 65534
 STEPS = f"import os, sys; sys.path.append({str(Path(__file__).parent)!r}); from job import *\n"
+
+SHELL_SCRIPT = ["sh", "-c", '"$@" 2>/dev/null; true', "sh"]  # which leads the process group
 
 needs_root = pytest.mark.usefixtures("root")
 
@@ -41,9 +46,11 @@ class Place:
     def holder(self, mib=512, name="train.py", **options):
         return self.job(f"hold({mib}); tell(); rest()", name, **options)
 
-    def killed_job(self, workers="[fork() for _ in range(4)]", mib=2048, gpu=0):
+    def killed_job(self, workers="[fork() for _ in range(4)]", mib=2048, gpu=0, through=()):
         """The pids of the workers that a job has left."""
-        job = self.spawn(["python", self.script(f"hold({mib}, {gpu}); tell({workers}); die()")])
+        job = self.spawn(
+            [*through, "python", self.script(f"hold({mib}, {gpu}); tell({workers}); die()")]
+        )
         pids = json.loads(job.stdout.readline())
         job.wait()
         return sorted(pids)
@@ -93,6 +100,26 @@ for line in sys.stdin:
     except stop.RefusedError as error:
         print(json.dumps(f"refused: {error}"), flush=True)
 """
+
+
+@contextlib.contextmanager
+def asking(host, *arguments):
+    """Run the command on a terminal up to its question. Yields a function that answers it."""
+    keyboard, terminal = pty.openpty()
+    command = host.spawn(["jupyter-gpumem", "kill", *map(str, arguments)], stdin=terminal)
+    shown = ""
+    while not shown.endswith("[y/N] "):
+        shown += command.stdout.read(1) or pytest.fail(shown)
+
+    def answer(text):
+        os.write(keyboard, text.encode() + b"\n")
+        return command.stdout.read(), command.wait()
+
+    try:
+        yield shown, answer
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
 
 
 def unshare(machine, *options):

@@ -159,7 +159,9 @@ def test_another_librarys_extra_shutdown_is_survived(host):
     assert poll()["devices"][0]["total"] == 8 * GIB
 
 
-@pytest.mark.parametrize("driver", [{"graphics": 1}, {"mps": 1}, {"bad_pids": 1}], ids=str)
+@pytest.mark.parametrize(
+    "driver", [{"graphics": 1}, {"mps": 1}, {"bad_pids": 1}, {"old_driver": 1}], ids=str
+)
 def test_a_job_is_counted_once_whatever_the_lists(make_machine, driver):
     host = Place(make_machine(**driver))
     pid = host.holder()
@@ -169,6 +171,24 @@ def test_a_job_is_counted_once_whatever_the_lists(make_machine, driver):
     assert [line.split()[:4] for line in host.gpumem().splitlines()[1:]] == [
         ["python", "train.py", "812", "MiB"]
     ]
+
+
+def test_the_wide_entries_of_early_535_drivers_are_read(make_machine):
+    host = Place(make_machine(wide_entries=1))
+    sizes = {host.holder(mib): mib * MIB + CONTEXT for mib in (100, 200, 300)}
+    snapshot = host.snapshot()
+    assert {each["pids"][0]: each["bytes"] for each in snapshot["holders"]} == sizes
+    assert snapshot["devices"][0]["unattributed"] == 0
+
+
+def test_an_old_drivers_own_memory_is_not_unattributed(make_machine):
+    host = Place(make_machine(old_driver=1))
+    [idle] = host.snapshot()["devices"]
+    assert (idle["used"], idle["unattributed"]) == (0, 0)
+    host.holder()
+    host.machine.set(hide_processes=1)
+    [device] = host.snapshot()["devices"]
+    assert (device["reserved"], device["unattributed"]) == (None, HELD + 256 * MIB)
 
 
 def test_a_long_list_of_processes_is_read_whole(make_machine):

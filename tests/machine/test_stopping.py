@@ -1,9 +1,7 @@
 """Confirmation, proof of identity, refusals and the exit status."""
 
-import contextlib
 import ctypes
 import os
-import pty
 import signal
 import sys
 
@@ -11,28 +9,8 @@ import pytest
 
 from jupyter_gpumem.machine.processes import signals, system
 from jupyter_gpumem.machine.readings import Process
-from tests.machine.scenes import NOBODY, Place, alive, container, end, holder_of, needs_root
+from tests.machine.scenes import NOBODY, Place, alive, asking, container, end, holder_of, needs_root
 from tests.support import missing
-
-
-@contextlib.contextmanager
-def asking(host, *arguments):
-    """Run the command on a terminal up to its question. Yields a function that answers it."""
-    keyboard, terminal = pty.openpty()
-    command = host.spawn(["jupyter-gpumem", "kill", *map(str, arguments)], stdin=terminal)
-    shown = ""
-    while not shown.endswith("[y/N] "):
-        shown += command.stdout.read(1) or pytest.fail(shown)
-
-    def answer(text):
-        os.write(keyboard, text.encode() + b"\n")
-        return command.stdout.read(), command.wait()
-
-    try:
-        yield shown, answer
-    finally:
-        os.close(keyboard)
-        os.close(terminal)
 
 
 def test_nothing_ends_without_confirmation(host):

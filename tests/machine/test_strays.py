@@ -1,10 +1,13 @@
 """Workers that a dead job has left, and all that merely looks like them."""
 
+import json
+
 import psutil
 import pytest
 
-from tests.machine.scenes import Place, alive, codes, container, end, holder_of
+from tests.machine.scenes import SHELL_SCRIPT, Place, alive, codes, container, end, holder_of
 from tests.support import CONTEXT, GIB, MIB, wait_for
+from tests.support.machine import GPUSIM
 
 DAEMON = "daemonise(); hold(512); tell([os.getpid(), fork(), fork()]); rest()"
 
@@ -15,16 +18,14 @@ def test_a_killed_jobs_workers_are_one_stray_and_stopping_it_returns_the_memory(
     snapshot = host.snapshot()
     [device], [stray] = snapshot["devices"], [each for each in snapshot["holders"] if each["stray"]]
     assert (stray["pids"], stray["state"], stray["actions"]) == (workers, "idle", ["stop"])
-    assert device["unattributed"] == 2 * GIB + CONTEXT
-    assert stray["bytes"] is None
-    assert stray["devices"][device["uuid"]]["source"] == "unattributed"
+    assert (stray["bytes"], device["unattributed"]) == (2 * GIB + CONTEXT, 0)
     text = host.gpumem()
-    assert "workers of python train.py  up to 2.3 GiB  stray" in text
+    assert "workers of python train.py  2.3 GiB  stray" in text
     assert "These 4 workers were forked by a job that has died" in text
 
     said = host.gpumem("kill", "--strays", "--yes")
     preview, outcome = said.split("Ended")
-    assert f"(pids {', '.join(map(str, workers))})  up to 2.3 GiB" in preview
+    assert f"(pids {', '.join(map(str, workers))})  2.3 GiB" in preview
     assert "The GPU got back 2.3 GiB." in outcome
     assert alive(*workers, *healthy) == healthy
     assert machine.gpus()[0]["used"] == 512 * MIB + CONTEXT
@@ -69,7 +70,7 @@ def test_a_job_whose_main_thread_has_exited_keeps_its_memory_and_workers(host):
     assert (holder["bytes"], holder["stray"]) == (512 * MIB + CONTEXT, None)
 
 
-def test_healthy_jobs_are_never_strays_although_memory_is_unattributed(host):
+def test_healthy_jobs_are_never_strays_beside_a_dead_one(host):
     workers = host.killed_job()
     others = [
         *host.job("hold(64); tell([os.getpid(), fork(), fork()]); rest()", "healthy.py"),
@@ -97,17 +98,117 @@ def test_daemons_in_a_container_are_never_strays(make_machine, driver):
     assert "There are no strays." in inside.gpumem("kill", "--strays", "--yes")
 
 
-def test_strays_are_found_in_a_container_whose_driver_gives_its_pids(machine):
-    inside = container(machine)
-    workers = inside.killed_job()
-    [suspect] = inside.snapshot()["holders"]
-    assert (suspect["pids"], suspect["stray"], suspect["actions"]) == (workers, None, ["stop"])
-    inside.holder()  # which proves that the driver lists what lives here
-    assert [each["pids"] for each in inside.strays()] == [workers]
-    assert "got back 2.3 GiB" in inside.gpumem("kill", "--strays", "--yes")
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("through", [(), SHELL_SCRIPT], ids=["alone", "under a script"])
+@pytest.mark.parametrize("contained", [False, True], ids=["on a host", "in a container"])
+def test_a_dead_job_is_found_with_its_size_on_its_gpu(make_machine, contained, through, workers):
+    machine = make_machine(gpus=2)
+    place = container(machine) if contained else Place(machine)
+    jobs = [
+        (place.killed_job(f"[fork() for _ in range({workers})]", mib, gpu, through), mib, gpu)
+        for mib, gpu in [(512, 1), (1024, 0), (256, 1)]
+    ]
+    snapshot = place.snapshot()
+    assert (codes(snapshot), [each["unattributed"] for each in snapshot["devices"]]) == ([], [0, 0])
+    for pids, mib, gpu in jobs:
+        stray = holder_of(snapshot, pids[0])
+        sizes = {uuid: use["bytes"] for uuid, use in stray["devices"].items()}
+        assert (stray["pids"], bool(stray["stray"])) == (pids, True)
+        assert sizes == {snapshot["devices"][gpu]["uuid"]: mib * MIB + CONTEXT}
+    place.gpumem("kill", "--strays", "--yes")
+    assert [gpu["used"] for gpu in machine.gpus()] == [0, 0]
 
 
-def test_a_lone_orphan_is_a_possible_holder_and_is_stopped_by_its_pid(host):
+@pytest.mark.frameworks
+def test_the_ranks_of_a_killed_torchrun_leave_their_data_loaders(make_machine, python_with):
+    host = Place(make_machine(gpus=2))
+    script = host.script(
+        "import torch; rank = int(os.environ['LOCAL_RANK'])\n"
+        "x = torch.empty(512 << 20 + rank, dtype=torch.uint8, device=rank)\n"
+        "os.write(1, b'%d %d %d %d\\n' % (rank, os.getpid(), fork(), fork())); rest()"
+    )
+    address = "--master-addr=127.0.0.1", "--master-port=0", "--local-addr=127.0.0.1"
+    torchrun = [python_with("torch"), "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    launcher = host.spawn([*torchrun, script])
+    ranks = sorted([*map(int, launcher.stdout.readline().split())] for _ in range(2))
+    for pid in (launcher.pid, *(rank[1] for rank in ranks)):
+        end(pid)
+    snapshot = host.snapshot()
+    for gpu, _, *workers in ranks:
+        stray = holder_of(snapshot, workers[0])
+        assert (stray["pids"], stray["bytes"]) == (sorted(workers), (512 * MIB << gpu) + CONTEXT)
+        assert list(stray["devices"]) == [snapshot["devices"][gpu]["uuid"]]
+    host.gpumem("kill", "--strays", "--yes")
+    assert [gpu["used"] for gpu in host.machine.gpus()] == [0, 0]
+
+
+# Orphaned forks with CUDA open and no context, which wait for their data.
+LIVE = {
+    "trials.py": "tell([fork(start_cuda), fork(start_cuda)])",
+    "trials_after_init.py": "start_cuda(); tell([fork(), fork()])",
+    "lone.py": "tell([fork(start_cuda)])",
+    "lone_after_init.py": "start_cuda(); tell([fork()])",
+}
+
+
+@pytest.mark.parametrize("list_dead", [1, 0])
+def test_live_orphans_are_spared_whenever_an_unrelated_job_dies(make_machine, list_dead):
+    host = Place(make_machine(list_dead=list_dead))
+    live = [pid for name, code in LIVE.items() for pid in host.job(code, name)]
+    workers = host.killed_job(through=SHELL_SCRIPT)
+    live += [pid for name, code in LIVE.items() for pid in host.job(code, name)]
+    assert [each["pids"] for each in host.strays()] == [workers] * list_dead
+    host.gpumem("kill", "--strays", "--yes")
+    assert alive(*workers, *live) == workers * (not list_dead) + live
+
+
+@pytest.mark.parametrize(("name", "found"), [("trials.py", True), ("lone.py", False)])
+def test_in_one_script_a_tie_needs_the_only_forks_that_can_be_the_ones(host, name, found):
+    job = host.script("hold(2048); tell([fork(), fork()]); die()")
+    script = host.spawn(["sh", "-c", f"python {job}; python {host.script(LIVE[name], name)}"])
+    workers, live = (sorted(json.loads(script.stdout.readline())) for _ in range(2))
+    script.wait()
+    snapshot = host.snapshot()
+    assert [each["pids"] for each in snapshot["holders"] if each["stray"]] == [workers] * found
+    if not found:
+        assert "may hold some of the unattributed memory" in holder_of(snapshot, workers[0])["note"]
+        assert "name its pid" in host.gpumem("kill", "--strays", "--yes")
+    said = host.gpumem("kill", "--strays" if found else workers[0], "--yes")
+    assert "got back 2.3 GiB" in said
+    assert alive(*workers, *live) == live
+
+
+def test_a_crashed_trials_workers_go_and_its_sibling_stays(host):
+    crash = "lambda: (hold(512), tell([fork(), fork()]), die())"
+    launcher = host.spawn(
+        ["python", host.script(f"fork({crash}); os.wait(); tell(fork(start_cuda))")]
+    )
+    workers, sibling = (json.loads(launcher.stdout.readline()) for _ in range(2))
+    launcher.wait()
+    assert "got back 812 MiB" in host.gpumem("kill", "--strays", "--yes")
+    assert alive(*workers, sibling) == [sibling]
+
+
+@pytest.mark.parametrize("contained", [False, True])
+@pytest.mark.parametrize("flag", ["--desktop", "--managed"])
+def test_a_desktop_program_or_managed_memory_neither_hides_nor_makes_strays(
+    machine, flag, contained
+):
+    place = container(machine) if contained else Place(machine)
+    other = int(place.spawn([*GPUSIM, "hold", "1024", flag]).stdout.readline())
+    for name, code in LIVE.items():
+        place.job(code, name)
+    snapshot = place.snapshot()
+    assert (codes(snapshot), place.strays()) == ([], [])
+    assert holder_of(snapshot, other)["bytes"] == CONTEXT + GIB * (flag == "--desktop")
+    workers = place.killed_job(through=SHELL_SCRIPT)
+    assert [(each["pids"], each["bytes"]) for each in place.strays()] == [
+        (workers, 2 * GIB + CONTEXT)
+    ]
+
+
+def test_where_the_dead_are_not_listed_workers_are_stopped_by_their_pid(make_machine):
+    host = Place(make_machine(list_dead=0))
     [worker] = host.killed_job("[fork()]")
     [holder] = host.snapshot()["holders"]
     assert holder["stray"] is None
@@ -116,12 +217,12 @@ def test_a_lone_orphan_is_a_possible_holder_and_is_stopped_by_its_pid(host):
     assert "got back 2.3 GiB" in host.gpumem("kill", worker, "--yes")
 
 
-def test_a_lone_orphan_of_a_shells_job_is_a_stray_once_the_driver_lists_a_job(host):
-    host.holder(name="other.py")
-    shell = ["sh", "-c", '"$@"; sleep 600', "sh"]
-    job, worker = host.job("hold(512); tell([os.getpid(), fork()]); rest()", through=shell)
-    end(job)
-    assert [each["pids"] for each in host.strays()] == [[worker]]
+@pytest.mark.parametrize("fault", [{"hang": 1}, {"init_error": 18}], ids=str)
+def test_without_an_answer_from_the_driver_it_cannot_tell(host, fault):
+    workers = host.killed_job()
+    host.machine.set(**fault)
+    assert "cannot tell" in host.gpumem("kill", "--strays", "--yes", status=3)
+    assert alive(*workers) == workers
 
 
 def test_polls_follow_strays_as_they_come_and_go_and_scan_only_then(host):
@@ -155,19 +256,6 @@ def test_no_workers_are_strays_where_the_driver_might_leave_a_job_out(make_machi
     assert len(host.strays()) == 1
     host.machine.set(**fault)
     assert not host.strays()
-
-
-def test_a_dead_job_that_is_still_listed_is_unattributed_and_its_workers_are_strays(make_machine):
-    host = Place(make_machine(list_dead=1))
-    workers = host.killed_job()
-    snapshot = host.snapshot()
-    assert not codes(snapshot)
-    assert snapshot["devices"][0]["unattributed"] == 2 * GIB + CONTEXT
-    assert [(each["pids"], bool(each["stray"])) for each in snapshot["holders"]] == [
-        (workers, True)
-    ]
-    assert "listed under no process" in host.gpumem()
-    assert "got back 2.3 GiB" in host.gpumem("kill", "--strays", "--yes")
 
 
 def test_the_processes_of_another_driver_are_not_ours(make_machine):

@@ -1,5 +1,6 @@
 """This release beside each earlier one: as the server, as the kernel, and both in one kernel."""
 
+import socket
 import subprocess
 import sys
 
@@ -81,7 +82,11 @@ def test_the_oldest_jupyter_server_that_is_declared(machine, start_server, pytho
     assert f'"{pin.replace("==", ">=")}"' in (ROOT / "pyproject.toml").read_text()
     options = "--ServerApp.jpserver_extensions=jupyter_gpumem=True", "--GpumemApp.default_limit=0.5"
     env = machine.env(PYTHONPATH=str(ROOT))
-    server = start_server(machine, *options, python=python_with("oldest-server"), env=env)
+    with socket.create_server(("127.0.0.1", 0)) as free:  # it cannot pick a port for itself
+        port = free.getsockname()[1]
+    server = start_server(
+        machine, *options, python=python_with("oldest-server"), env=env, port=port
+    )
     check_the_panel(server, server.open("a.ipynb"))
     for action in ("restart", "stop"):
         holder = server.holder("a.ipynb")

@@ -134,6 +134,8 @@ def test_a_signal_needs_execute_as_well_as_write(server):
         ("limit", b'{"limit": NaN}', "not a limit"),
         ("limit", b'{"limit": "%s%d"}', "'%s%d' is not a limit"),
         ("limit", b'{"limit": 70}', "did you mean 70%"),
+        pytest.param("limit", b'{"limit": "%s!"}' % (b"9" * 20_000), "too long", id="long limit"),
+        pytest.param("limit", b" " * 2_000_000, "too long", id="long body"),
         ("stop", b"", '"pids"'),
         ("stop", b'{"pids": ["1"]}', '"pids"'),
         ("stop", b'{"pids": [], "bulk": 1}', "true or false"),

@@ -38,7 +38,7 @@ class Machine:
         self.folder = Path(tempfile.mkdtemp(prefix="gm-", dir="/tmp"))  # short, for sockets
         self._children = []
         self._environments = {}
-        inherited = ("JPY_", "JUPYTER", "GPUSIM_", *(["CUDA_"] if simulated else []))
+        inherited = ("JPY_", "JUPYTER", *(["CUDA_", "GPUSIM_"] if simulated else []))
         self._base = {k: v for k, v in os.environ.items() if not k.startswith(inherited)} | {
             _MARK: uuid.uuid4().hex,
             "JUPYTER_GPUMEM_RUNTIME_DIR": str(self.folder / "run"),
@@ -94,9 +94,18 @@ class Machine:
         self._children.append(child)
         return child
 
-    def hold(self, mib, *, gpu=0, workers=0, **options):
+    def hold(self, mib, *flags, gpu=0, workers=0, **options):
         """Start a job that holds GPU memory, and wait until it does."""
-        command = [*GPUSIM, "hold", str(mib), "--device", str(gpu), "--workers", str(workers)]
+        command = [
+            *GPUSIM,
+            "hold",
+            str(mib),
+            "--device",
+            str(gpu),
+            "--workers",
+            str(workers),
+            *flags,
+        ]
         job = self.spawn(command, stdout=subprocess.PIPE, **options)
         assert int(job.stdout.readline()) == job.pid
         return job

@@ -27,7 +27,9 @@ def add_kernelspec(machine, name, python=sys.executable, *, package=True, **spec
 
 
 class Server:
-    def __init__(self, machine, *arguments, app="jupyter_server", python=sys.executable, env=None):
+    def __init__(
+        self, machine, *arguments, app="jupyter_server", python=sys.executable, env=None, port=0
+    ):
         self.machine = machine
         self.root = machine.folder / "notebooks"
         self.root.mkdir(exist_ok=True)
@@ -36,7 +38,7 @@ class Server:
         self._log = machine.folder / f"server-{id(self)}.log"
         command = [
             *(python, "-m", app, "--allow-root", "--no-browser", "--ServerApp.ip=127.0.0.1"),
-            *("--ServerApp.port=0", f"--ServerApp.root_dir={self.root}"),
+            *(f"--ServerApp.port={port}", f"--ServerApp.root_dir={self.root}"),
             *(f"--IdentityProvider.token={TOKEN}", *arguments),
         ]
         with self._log.open("w") as log:
@@ -74,7 +76,13 @@ class Server:
         return self.api("GET", "gpumem/snapshot?fresh=1")
 
     def holder(self, name):
-        return next((each for each in self.snapshot()["holders"] if each["name"] == name), None)
+        """A holder by its name, once it has finished starting."""
+
+        def settled():
+            found = [each for each in self.snapshot()["holders"] if each["name"] == name] or [None]
+            return not (found[0] and found[0]["state"] == "starting") and found
+
+        return wait_for(settled, 60)[0]
 
     def act(self, holder, action, body=None):
         method = "GET" if action == "why" else "POST"

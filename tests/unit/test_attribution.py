@@ -13,7 +13,6 @@ import pytest
 
 from jupyter_gpumem.actions import stop
 from jupyter_gpumem.machine.readings import (
-    NOTABLE_BYTES,
     Device,
     DriverReading,
     Process,
@@ -30,7 +29,7 @@ SEEDS = range(3000)
 GPUS = range(2)
 CUDA = frozenset({"nvidiactl", "nvidia-uvm", "nvidia0", "nvidia1"})
 ME, VIEWER, THREAD = 1000, 2, 10_000
-FAULTS = ["host pids", "no pids", "no sizes", "lost", "lists the dead", "threads", "stale"]
+FAULTS = ["host pids", "no pids", "no sizes", "lost", "omits the dead", "threads", "stale"]
 
 
 def status(gpu, allocated, cached):
@@ -49,9 +48,12 @@ class World:
         self.last_pid = VIEWER
         self.contexts = {}  # by the owner's pid: GPU and bytes
         self.keeps = {}  # by pid: the owner of the context that it has open
+        self.managed = 0  # bytes that are in no process's size
+        self.desktop = set()
         self.launchers = {}  # by connection file
         steps = [self.run, self.fork, self.allocate, self.die] * 3
         steps += [self.start_kernel, self.start_job, self.daemonise, self.monitor] * 2
+        steps += [self.kill_job, self.launch_trials, self.background, self.draw, self.open_cuda]
         self.run(self.living[1])
         for _ in range(self.random.randrange(40)):
             others = [each for each in self.living.values() if each.pid != VIEWER]
@@ -72,6 +74,7 @@ class World:
     def run(self, parent, **changes):
         uid = self.random.choice([ME, ME, ME, 1001]) if parent.pid == 1 else parent.uid
         fresh = {"uid": uid, "nodes": frozenset(), "connection": None, "setsid": self.chance(0.3)}
+        fresh["cuda_opening"] = None
         return self.fork(parent, forked=False, lineage=self.last_pid + 1, **fresh | changes)
 
     def start_kernel(self, server):
@@ -87,6 +90,32 @@ class World:
         self.allocate(job)
         for _ in range(self.random.randrange(4)):
             self.fork(self.living[job.pid])
+        return job
+
+    def kill_job(self, parent):
+        self.die(self.start_job(parent))
+
+    def launch_trials(self, parent, count=2):
+        """Live orphans with CUDA open and no context, opened before the fork or after it."""
+        launcher = self.run(parent)
+        if self.chance(0.3):
+            self.open_cuda(launcher)
+        for _ in range(count):
+            self.open_cuda(self.fork(self.living[launcher.pid]))
+        self.die(launcher)
+
+    def background(self, parent):
+        self.launch_trials(parent, count=1)
+
+    def draw(self, parent):
+        program = self.run(parent, nodes=CUDA - {"nvidia-uvm"})
+        self.desktop.add(program.pid)
+        self.contexts[program.pid] = self.random.choice(GPUS), 400 * MIB
+        self.keeps[program.pid] = program.pid
+
+    def open_cuda(self, process):
+        if process.pid != 1 and not process.has_cuda and process.pid not in self.keeps:
+            self.living[process.pid] = process._replace(nodes=CUDA, cuda_opening=process.pid)
 
     def daemonise(self, parent):
         program = self.run(parent)
@@ -100,11 +129,12 @@ class World:
         self.run(parent, nodes=CUDA - {"nvidia-uvm"})
 
     def allocate(self, process):
-        if process.pid != 1 and process.pid not in self.keeps:
+        self.open_cuda(process)
+        if self.living[process.pid].cuda_opening == process.pid not in self.keeps:  # not inherited
+            self.managed = self.random.choice([0, 0, GIB])
             size = self.random.randrange(100, 900) * MIB
             self.contexts[process.pid] = self.random.choice(GPUS), size
             self.keeps[process.pid] = process.pid
-            self.living[process.pid] = process._replace(nodes=CUDA)
 
     def die(self, process):
         if process.pid == 1:
@@ -121,23 +151,30 @@ class World:
             return Device(gpu, error="lost"), None
         sizes = {pid: size for pid, (where, size) in self.contexts.items() if where == gpu}
         used = sum(sizes.values()) + self.random.choice([0, 0, 10 * MIB, GIB])  # others' containers
+        used += self.managed
         listed = {
             pid + offset: None if "no sizes" in self.faults else size
             for pid, size in sizes.items()
             if "no pids" not in self.faults
-            and (pid in self.living or "lists the dead" in self.faults)
+            and (pid in self.living or "omits the dead" not in self.faults)
         }
         figures = {"total": 64 * GIB, "used": used, "free": 64 * GIB - used}
-        return Device(gpu, f"GPU-{gpu}", **figures), ProcessList(f"nvidia{gpu}", listed)
+        return Device(gpu, f"GPU-{gpu}", **figures), ProcessList(
+            f"nvidia{gpu}", listed, graphics=frozenset(pid + offset for pid in self.desktop)
+        )
 
     def snapshot(self):
         offset = THREAD if "threads" in self.faults else 0
         threads = {pid + THREAD: pid for pid in self.living} if offset else {}
-        offset += self.random.randrange(1, 60) if "host pids" in self.faults else 0
+        # An old driver always gives a container the host's pids. A new one is said to, at times.
+        version = self.random.choice(["470.1", "580.1"])
+        if "host pids" in self.faults:
+            offset += self.random.randrange(1, 60) + (0 if version == "470.1" else 1000)
         devices = dict(self.device(gpu, offset) for gpu in GPUS)
         lists = {device.uuid: listed for device, listed in devices.items() if listed}
-        reading = DriverReading(0.0, tuple(devices), lists)
-        seen = [p if p.uid == ME else p._replace(nodes=None) for p in self.living.values()]
+        reading = DriverReading(0.0, tuple(devices), lists, version=version)
+        hidden = {"nodes": None, "cuda_opening": None}
+        seen = [p if p.uid == ME else p._replace(**hidden) for p in self.living.values()]
         self.random.shuffle(seen)
         table = ProcessTable({p.pid: p for p in seen}, threads, in_container=self.in_container)
         reports = {
@@ -180,7 +217,11 @@ def test_bytes_add_up_and_no_pid_is_in_two_holders(worlds):
         for device in snapshot.devices:
             held = 0
             for holder in snapshot.holders:
-                own = (world.contexts.get(pid, (None, 0)) for pid in holder.pids)
+                owners = set(holder.pids)
+                if holder.stray and holder.kind == "process":
+                    tops = [pid for pid in holder.pids if world.living[pid].ppid not in holder.pids]
+                    owners |= {world.keeps[pid] for pid in tops}
+                own = (world.contexts.get(pid, (None, 0)) for pid in owners)
                 truth = sum(size for gpu, size in own if gpu == device.index)
                 use = holder.devices.get(device.uuid)
                 assert ((use and use.bytes) or 0) == truth, seed
@@ -198,9 +239,6 @@ def test_nothing_without_evidence_is_offered_as_a_stray(worlds):
             evident = world.is_abandoned_worker
             if holder.kind == "kernel":
                 evident = world.is_abandoned_kernel
-            else:
-                figures = [d.unattributed for d in snapshot.devices if d.uuid in holder.devices]
-                assert max(figures) >= NOTABLE_BYTES, seed
             for pid in holder.pids:
                 assert any(evident(each) for each in world.ancestry(pid)), seed
     assert min(offered["kernel"], offered["process"]) > 100
@@ -214,5 +252,5 @@ def test_only_the_users_own_holders_of_a_gpu_can_be_stopped(worlds):
                 members = stop.target_of(snapshot, pid, force=True).members
                 allowed += 1
                 assert all(each.uid == ME and each.pid not in (1, VIEWER) for each in members), seed
-                assert any(each.pid in world.keeps for each in members), seed
+                assert any(each.has_cuda or each.pid in world.keeps for each in members), seed
     assert allowed > 1000

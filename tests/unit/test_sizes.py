@@ -44,6 +44,8 @@ def test_a_limit_is_read_as_people_write_it(values, limit):
         ("8 gigs", "unknown unit"),
         ("1,024MiB", "did you mean 1024MiB or 1.024MiB?"),
         ("8kb", "smallest block"),
+        pytest.param("9" * 20_000 + "!", "too long", id="long text"),
+        pytest.param(10**20_000, "too long", id="long number"),
     ],
 )
 def test_a_mistake_gets_advice(value, advice):

@@ -44,6 +44,7 @@ class Block(NamedTuple):
 class Build(NamedTuple):
     gpu: bool
     cuda: str | None = None  # the version that it was built for, where it says
+    rocm: bool = False
 
 
 def first_match(path: Path, pattern: str) -> str | None:
@@ -61,7 +62,6 @@ class Framework(ABC):
     trial: str  # a script that allocates once
     libraries: tuple[str, ...] = ()
     growth_variable: GrowthVariable | None = None
-    growth_note: str | None = None  # what growth without a limit leaves in place
     keeps_pool = False
 
     def __init__(self) -> None:
@@ -96,6 +96,16 @@ class Framework(ABC):
     def started(self) -> bool:
         """Whether the framework has set up its GPU allocator."""
         return self.imported() and self._started()
+
+    def prepare(self) -> None:  # noqa: B027 (optional)
+        """Arrange what reading the counters needs. It is called once, when the session begins."""
+
+    def forget_devices(self) -> None:  # noqa: B027 (optional)
+        """The choice of GPUs has changed before CUDA's start. Drop what was cached about them."""
+
+    def growth_note(self) -> str | None:
+        """What growth without a limit leaves in place."""
+        return None
 
     def configure(self, wanted: Wanted) -> None:
         """Make a setting hold as soon as it can."""
@@ -144,7 +154,9 @@ class Framework(ABC):
 
     def state(self) -> FrameworkState:
         """Whether the limit holds. Safe on any thread."""
-        problem = self._failure or (self.wanted.limit and self._cap_ignored())
+        problem = self._failure
+        if self.wanted.limit:
+            problem = self._unsupported() or problem or self._cap_ignored()
         state: State
         if problem:
             state, reason = "not applied", problem
@@ -153,6 +165,16 @@ class Framework(ABC):
         else:
             state, reason = "pending", self._pending_reason()
         return FrameworkState(name=self.title, state=state, reason=reason)
+
+    def _unsupported(self) -> str | None:
+        if self.imported() and self._built_for_rocm():
+            return f"not supported: this {self.title} is built for AMD GPUs"
+        if self.started() and not cuda.devices():
+            return f"not supported: {self.title} has started without an NVIDIA GPU"
+        return None
+
+    def _built_for_rocm(self) -> bool:
+        return False
 
     def growth_state(self) -> FrameworkState:
         state, reason = self._growth_state()

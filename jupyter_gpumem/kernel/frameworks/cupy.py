@@ -7,13 +7,14 @@ So the limit is set by the allocator, on whichever GPU the user is about to allo
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import cuda
+from .. import cuda, faults
 from ..introspect import inherited
 from ..protocol import Counters
+from ..threads import start_thread
 from .base import Block, Build, Framework
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class CuPy(Framework):
         super().__init__()
         self._theirs: dict[int, int] = {}  # by ordinal: the user's own limit, and 0 is none
         self._current: dict[int, int] = {}  # and the one that we last left in force
+        self._used: set[int] = set()  # the ordinals on which its pool has been seen to hold memory
 
     @property
     def _pool(self) -> Any:
@@ -38,7 +40,15 @@ class CuPy(Framework):
         return super().build(folder, distributions)._replace(gpu=True)  # it has no other kind
 
     def _started(self) -> bool:
-        return bool(cuda.contexts())
+        return any(map(self._is_on, cuda.contexts()))
+
+    def _is_on(self, device: cuda.Device) -> bool:
+        """CuPy does not say whether it has started, and a context may be another framework's."""
+        if device.ordinal not in self._used:
+            with faults.contained("asking CuPy's pool"):
+                if device.ordinal in self._current or self._on(device, self._pool.total_bytes):
+                    self._used.add(device.ordinal)
+        return device.ordinal in self._used
 
     def _hook(self) -> None:
         """The allocator is the hook, and is in place only while there is a limit."""
@@ -52,7 +62,9 @@ class CuPy(Framework):
             self.module.cuda.set_allocator(
                 self._allocate if self.wanted.limit else self._pool.malloc
             )
-        for device in cuda.contexts() if self.wanted.limit or self._current else ():
+        for device in filter(
+            self._is_on, cuda.contexts() if self.wanted.limit or self._current else ()
+        ):
             self._on(device, self._set_limit)
 
     def _catch_up(self) -> None:
@@ -79,12 +91,17 @@ class CuPy(Framework):
     def _on(self, device: cuda.Device, action: Callable[[], T]) -> T:
         """Act in a thread of its own: switching back to GPU 0 would create a context there."""
 
-        def run() -> T:
-            self.module.cuda.runtime.setDevice(device.ordinal)
-            return action()
+        outcome: Future[T] = Future()
 
-        with ThreadPoolExecutor(1, "gpumem-cupy") as thread:
-            return thread.submit(run).result()
+        def run() -> None:
+            try:
+                self.module.cuda.runtime.setDevice(device.ordinal)
+                outcome.set_result(action())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        start_thread("gpumem-cupy", run)
+        return outcome.result()
 
     def _cap_ignored(self) -> str | None:
         if self.imported() and not self._uses_default_pool():
@@ -92,6 +109,8 @@ class CuPy(Framework):
         return None
 
     def _counters(self, device: cuda.Device) -> Counters | None:
+        if not self._is_on(device):
+            return None
         pool = self._pool
         used, held, limit = self._on(
             device, lambda: (pool.used_bytes(), pool.total_bytes(), pool.get_limit())

@@ -9,16 +9,18 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import cuda, faults
+from .. import cuda
 from ..environment import Override
 from ..introspect import error_text
 from ..protocol import Counters, State
-from .base import Block, FixedAtStart, GrowthVariable
+from .base import Block, FixedAtStart, GrowthVariable, first_match
 
 _BRIDGE = "jax._src.xla_bridge"
+# With a CUDA plugin, and in a jaxlib that has CUDA built in, such as 0.4.26.
+_OPTION_READERS = ("generate_pjrt_gpu_plugin_options", "make_gpu_client")
 _NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
@@ -28,14 +30,22 @@ class Jax(FixedAtStart):
     distribution = "jax[cuda12] or jax[cuda13]"
     trial = "import jax, numpy; jax.device_put(numpy.zeros(1024, 'f'), jax.devices('gpu')[0])"
     libraries = ("flax",)
-    growth_note = "JAX still stops at 75% of the GPU; %gpumem limit 1 lifts that."
     growth_variable = GrowthVariable("XLA_PYTHON_CLIENT_PREALLOCATE", ("false", "False", "0"))
     keeps_pool = True
 
     def __init__(self) -> None:
         super().__init__()
         self._exported = False
+        self._was_read = False  # JAX has read its options while our fraction was in place
         self._variable: Override | None = None
+
+    def growth_note(self) -> str | None:
+        folder = self.folder()
+        file = folder and folder.with_name("jaxlib") / "version.py"
+        release = file and first_match(file, r"""^_version = ["']0\.(\d+)""")
+        if release and int(release) >= 12:  # its default pool goes on growing
+            return None
+        return "JAX still stops at 75% of the GPU; %gpumem limit 1 lifts that."
 
     def _started(self) -> bool:
         try:
@@ -47,26 +57,27 @@ class Jax(FixedAtStart):
             return bool(cuda.contexts())
 
     def _hook(self) -> None:
-        try:
-            client: Any = sys.modules["jaxlib.xla_client"]
-            read_options = client.generate_pjrt_gpu_plugin_options
-        except (KeyError, AttributeError) as error:
-            faults.record("hooking JAX's options", error)
-            self._exported = True
-            return
+        client = sys.modules.get("jaxlib.xla_client")
+        readers = [name for name in _OPTION_READERS if hasattr(client, name)]
+        for name in readers:
+            setattr(client, name, self._with_fraction(getattr(client, name)))
+        self._exported = not readers
 
+    def _with_fraction(self, read_options: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(read_options)
-        def capped_options(*args: Any, **kwargs: Any) -> Any:
+        def capped(*args: object, **kwargs: object) -> object:
             with self._guarded():
                 if self.given.limit:
-                    cuda.start()  # as the plugin itself does
+                    cuda.start()  # as JAX itself is about to
+                self._withdraw()  # one reader may call the other
                 self._export()
+                self._was_read = True
             try:
                 return read_options(*args, **kwargs)
             finally:
                 self._withdraw()
 
-        client.generate_pjrt_gpu_plugin_options = capped_options
+        return capped
 
     def _give(self) -> None:
         if self._exported:
@@ -90,6 +101,8 @@ class Jax(FixedAtStart):
 
     def _state_once_started(self) -> tuple[State, str]:
         if limit := self.given.limit:
+            if not (self._exported or self._was_read):
+                return "not applied", "this JAX read its options in a way that we did not see"
             for device in cuda.contexts():
                 cap = (counters := self.counters(device)) and counters["limit"]
                 if cap and cap > 1.01 * limit.bytes_of(device.total):
@@ -116,7 +129,9 @@ class Jax(FixedAtStart):
                     allocated=stats["bytes_in_use"],
                     cached=stats["pool_bytes"] - stats["bytes_in_use"],
                     peak=stats["peak_bytes_in_use"],
-                    limit=stats["bytes_limit"] if self.given.limit else None,
+                    limit=stats["bytes_limit"]
+                    if self.given.limit and (self._exported or self._was_read)
+                    else None,
                 )
         return None
 

@@ -58,7 +58,15 @@ class TensorFlow(FixedAtStart):
         if version is None and self.package in distributions:  # recent wheels say it in an extra
             needs = " ".join(metadata.requires(self.package) or ())
             version = next(iter(re.findall(r"nvidia-[\w-]+-cu(\d\d)", needs)), None)
-        return Build(bool(first_match(info, r"'is_cuda_build'[,:] (True)")), version)
+        gpu, rocm = (
+            first_match(info, rf"'is_{kind}_build'[,:] (True)") for kind in ("cuda", "rocm")
+        )
+        return Build(bool(gpu), version, rocm=bool(rocm))
+
+    def _built_for_rocm(self) -> bool:
+        with faults.contained("asking TensorFlow for its build"):
+            return bool(self.module.test.is_built_with_rocm())
+        return False
 
     def _eager_started(self) -> bool:
         return sys.modules[_CONTEXT].context_safe()._context_handle is not None
@@ -180,6 +188,8 @@ class TensorFlow(FixedAtStart):
 
     def _state_once_started(self) -> tuple[State, str]:
         state, reason = super()._state_once_started()
+        if self.given.limit and state == "applied" and not self._caps:
+            return "not applied", "TensorFlow made its devices in a way that we did not see"
         if self._public_route and self.given.limit and state == "applied":
             reason = "as a logical device; not if a Session with its own config came first"
         return state, reason

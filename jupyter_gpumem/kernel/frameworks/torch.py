@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import time
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from ..introspect import error_text, inherited
 from ..protocol import Counters, State
 from . import autograd
 from .base import Block, Build, Framework, first_match
+from .imports import after_import
+from .torch_pools import CustomPools
 
+_NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -37,10 +41,36 @@ class PyTorch(Framework):
         self._current: dict[int, float] = {}  # and the one that we last left in force
         self._late = False
         self._makes_contexts = False
+        self._pools = CustomPools()
+        self._last: dict[int, Counters] = {}  # by ordinal, for when they cannot be read
 
     def build(self, folder: Path, distributions: Collection[str]) -> Build:
         version = first_match(folder / "version.py", r"^cuda\b.*= '([\d.]+)'")
-        return Build(bool(version), version)
+        rocm = first_match(folder / "version.py", r"^hip\b.*= '([\d.]+)")
+        return Build(bool(version), version, rocm=bool(rocm))
+
+    def _built_for_rocm(self) -> bool:
+        return bool(getattr(getattr(self.module, "version", None), "hip", None))
+
+    def prepare(self) -> None:
+        if self.imported():
+            self._follow_pools()
+        else:
+            after_import(self.package, self._follow_pools)
+
+    def _follow_pools(self) -> None:
+        with faults.contained("following PyTorch's memory pools"):
+            self._pools.hook(self.module.cuda.memory, started=self._started())
+
+    def after_cell(self) -> None:
+        super().after_cell()
+        for device in cuda.contexts() if self._pools.exist else ():
+            self.counters(device)  # which the agent cannot read for itself
+
+    def forget_devices(self) -> None:
+        # PyTorch 2.1 to 2.3 cache the count, and their start then fails an assertion.
+        with contextlib.suppress(AttributeError):
+            self.module.cuda.device_count.cache_clear()
 
     def _started(self) -> bool:
         return bool(self.module.cuda.is_initialized())
@@ -131,21 +161,33 @@ class PyTorch(Framework):
             return str(self.module.cuda.get_allocator_backend())
         return "native"
 
+    def _stats(self, device: cuda.Device) -> dict[str, Any] | None:
+        """The allocator's statistics, unless reading them now could deadlock."""
+        self._follow_pools()  # in case another import hook came before ours
+        with self._pools.reading() as safe:
+            return self.module.cuda.memory_stats_as_nested_dict(device.ordinal) if safe else None
+
     def _counters(self, device: cuda.Device) -> Counters:
-        stats = self.module.cuda.memory_stats_as_nested_dict(device.ordinal)
-        allocated = stats["allocated_bytes"]["all"]
         fraction = self._current.get(device.ordinal, 1.0)
-        return Counters(
+        limit = int(fraction * device.total) if fraction < 1 else None
+        stats = self._stats(device)
+        if stats is None:
+            unknown = Counters(allocated=None, cached=None, peak=None, limit=None)
+            return {**self._last.get(device.ordinal, unknown), "limit": limit}
+        allocated = stats["allocated_bytes"]["all"]
+        counters = Counters(
             allocated=allocated["current"],
             cached=stats["reserved_bytes"]["all"]["current"] - allocated["current"],
             peak=allocated["peak"],
-            limit=int(fraction * device.total) if fraction < 1 else None,
+            limit=limit,
         )
+        self._last[device.ordinal] = {**counters, "counted_at": time.time()}
+        return counters
 
     def stranded(self, device: cuda.Device) -> int:
         with faults.contained("reading PyTorch's split blocks"):
-            stats = self.module.cuda.memory_stats_as_nested_dict(device.ordinal)
-            return int(stats["inactive_split_bytes"]["all"]["current"])
+            if stats := self._stats(device):
+                return int(stats["inactive_split_bytes"]["all"]["current"])
         return 0
 
     def release(self, device: cuda.Device) -> None:
@@ -174,6 +216,8 @@ class PyTorch(Framework):
                 yield from self._blocks(read(part)())
             return
         storage, is_leaf = read("untyped_storage")(), read("is_leaf")
+        if storage.device.type != "cuda":  # a FakeTensor only pretends to have memory there
+            return
         viewed = read("numel")() * read("element_size")()
         yield Block(read("device").index, storage.data_ptr(), storage.nbytes(), viewed, not is_leaf)
         if is_leaf and (gradient := read("grad")) is not None:
@@ -184,4 +228,7 @@ class PyTorch(Framework):
             return True
         # What a full GPU gives when not even the context or a library's handle fits.
         signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-        return isinstance(error, RuntimeError) and any(sign in error_text(error) for sign in signs)
+        text = error_text(error) if isinstance(error, RuntimeError) else ""
+        # On MIG and Jetson the allocator asks NVML for its message, and fails (pytorch#112377).
+        in_allocator = "Allocator" in text or ".cpp" not in text
+        return any(sign in text for sign in signs) or (_NVML_ASSERTION in text and in_allocator)

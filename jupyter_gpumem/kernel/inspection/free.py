@@ -47,18 +47,32 @@ def trim(context: Context) -> Release:
 
 
 def free(context: Context, names: Sequence[str] = (), all: bool = False) -> Release:
-    shell, frameworks = context.shell, context.frameworks
+    shell = context.shell
     if mistake := _mistake(shell, names):
         raise ValueError(f"{mistake}; nothing was changed")
     # Whoever confirmed `all` had not seen what the cell that ran in between has left.
     spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
+    notes: list[str] = []  # each step adds its note before it drops anything
+    try:
+        return _free(context, names, notes, spared if all else None)
+    except KeyboardInterrupt:
+        gone = [name for name in dict.fromkeys(names) if name not in shell.user_ns]
+        done = [f"Deleted {', '.join(gone)}." if gone else "No variable was deleted."]
+        raise KeyboardInterrupt(" ".join(dict.fromkeys(done + notes))) from None
+
+
+def _free(
+    context: Context, names: Sequence[str], notes: list[str], spared: set[int] | None
+) -> Release:
+    """With `spared`, all tracebacks and outputs go but those that have one of these ids."""
+    shell, frameworks = context.shell, context.frameworks
     meter = Meter(frameworks, context.read_gpus)
-    notes = _drop_oom_traceback(shell, frameworks)
+    _drop_oom_traceback(shell, frameworks, notes)
     deleted = _delete(shell, frameworks, names) if names else []
     if deleted:
         notes.append(f"Deleted {', '.join(each.name for each in deleted)}.")
-    if all:
-        notes += _drop_history(shell, frameworks, spared)
+    if spared is not None:
+        _drop_history(shell, frameworks, spared, notes)
     gc.collect()
     release = meter.release()
     remaining = _search(shell, frameworks, always=any(each.sizes for each in deleted))
@@ -107,11 +121,12 @@ def _mistake(shell: Shell, names: Sequence[str]) -> str | None:
     return None
 
 
-def _drop_oom_traceback(shell: Shell, frameworks: list[Framework]) -> list[str]:
+def _drop_oom_traceback(shell: Shell, frameworks: list[Framework], notes: list[str]) -> None:
     failures = [each for each in retained.failures(shell) if out_of_memory(each.error, frameworks)]
+    if failures:
+        notes.append("Dropped the out-of-memory traceback, so %debug for it is gone.")
     for failure in failures:
         retained.forget_failure(shell, failure)
-    return ["Dropped the out-of-memory traceback, so %debug for it is gone."] if failures else []
 
 
 def _delete(shell: Shell, frameworks: list[Framework], names: Sequence[str]) -> list[_Deleted]:
@@ -137,20 +152,21 @@ def _unnamed(findings: Findings) -> list[Root]:
     return [root for root in findings.roots if not named.issuperset(root.blocks)]
 
 
-def _drop_history(shell: Shell, frameworks: list[Framework], spared: set[int]) -> list[str]:
+def _drop_history(
+    shell: Shell, frameworks: list[Framework], spared: set[int], notes: list[str]
+) -> None:
     dropped = [
         root
         for root in _unnamed(_search(shell, frameworks))
         if id(root.value.error if root.kind == TRACEBACK else root.value) not in spared
     ]
-    if not dropped:
-        return []
-    retained.forget_outputs(shell, [root.value for root in dropped if root.kind == OUTPUT])
     failures = [root.value for root in dropped if root.kind == TRACEBACK]
+    if dropped:
+        debug = " %debug for the traceback is gone." if failures else ""
+        notes.append(f"Dropped {listed([root.label for root in dropped])}.{debug}")
+    retained.forget_outputs(shell, [root.value for root in dropped if root.kind == OUTPUT])
     for failure in failures:
         retained.forget_failure(shell, failure)
-    debug = " %debug for the traceback is gone." if failures else ""
-    return [f"Dropped {listed([root.label for root in dropped])}.{debug}"]
 
 
 def _kept(findings: Findings) -> list[Kept]:

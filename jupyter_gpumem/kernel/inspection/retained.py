@@ -118,6 +118,7 @@ def failures(shell: Shell) -> list[Failure]:
         getattr(sys, "last_exc", None),
         getattr(shell.last_execution_result, "error_in_exec", None),
         _error_of(formatted.tb_frame if formatted else None),
+        _error_of(formatted.tb_frame.f_back if formatted else None),  # under `%xmode Plain`
         _error_of(_debugged_frame(shell)),
     )
     errors = {id(e): e for e in candidates if introspect.is_subclass(type(e), (BaseException,))}

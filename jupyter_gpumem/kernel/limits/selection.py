@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import cuda
 from ..context import Context
 from ..environment import Override
+from ..frameworks.base import Framework
 from ..protocol import DeviceKey, Gpu, Setting, State, by_key
 from .visible_devices import ORDER, VISIBLE, matching, matching_unprefixed, parse
 
@@ -63,7 +64,8 @@ def use(context: Context, gpus: str | None = None) -> Setting:
 class Selection:
     """The kernel's choice of GPUs, within those that it was started with."""
 
-    def __init__(self, _frameworks: object) -> None:
+    def __init__(self, frameworks: list[Framework]) -> None:
+        self._frameworks = frameworks
         self._visible = Override(VISIBLE)
         self._order = Override(ORDER)
 
@@ -156,6 +158,8 @@ class Selection:
         names = [str(gpu["index"]) if numbered else gpu["uuid"] for gpu in chosen or ()]
         self._visible.set(None if chosen is None else ",".join(names))
         self._order.set("PCI_BUS_ID" if chosen and numbered else None)
+        for framework in filter(Framework.imported, self._frameworks):
+            framework.forget_devices()
 
 
 def _answer(summary: str, state: State, reason: str) -> Setting:

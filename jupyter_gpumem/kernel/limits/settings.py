@@ -40,7 +40,7 @@ def summarize(setting: Setting) -> dict[str, object]:
     return {
         "message": setting["summary"],
         "notes": lines + setting["warnings"],
-        "needs_restart": any(each["state"] not in ("applied", "pending") for each in states),
+        "needs_restart": any(each["state"] == "needs restart" for each in states),
     }
 
 
@@ -118,7 +118,7 @@ class Settings:
         notes, installed = [], self._installed()
         if self.grows:
             summary = "Growth is on: frameworks take memory as they need it."
-            notes = [each.growth_note for each in installed if each.growth_note and not self.limit]
+            notes = [note for each in installed if not self.limit and (note := each.growth_note())]
         else:
             summary = f"Growth is off: {PREALLOCATING} take their whole share at once."
         states = [each.growth_state() for each in installed]

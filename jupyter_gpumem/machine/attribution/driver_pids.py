@@ -8,11 +8,13 @@ it rejects.
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..readings import NOTABLE_BYTES, DriverReading, ProcessList, ProcessTable, Viewer
+from ..readings import NOTABLE_BYTES, DriverReading, Process, ProcessList, ProcessTable, Viewer
+from .dead_jobs import DeadJob, candidates, dead_jobs
 
 
 class Verdict(enum.Enum):
@@ -25,9 +27,9 @@ class Observed(NamedTuple):
     in_container: bool = False
     lists_anyone: bool = False
     gpu_in_use: bool = False
-    match: bool = False  # a listed pid has CUDA open, or had before it died
+    match: bool = False  # a listed pid has CUDA open, or is dead and has left forks that do
     mismatch: bool = False  # a listed pid belongs to a process that does not use a GPU
-    unknown_pid: bool = False  # a listed pid belongs to no process
+    unknown_pid: bool = False  # a listed pid belongs to no process, and no forks explain it
     unlisted_context: bool = False  # a kernel reports a context, and is not listed
     unlisted_program: bool = False  # a program without our agent has CUDA open, and is not listed
 
@@ -46,17 +48,16 @@ CASES = (
         Verdict.REJECTED,
         lambda o: o.in_container and o.mismatch,
     ),
-    Case("a listed process has CUDA open", Verdict.CONFIRMED, lambda o: o.match),
-    Case("the listed processes do not use a GPU", Verdict.REJECTED, lambda o: o.mismatch),
+    Case("a listed process has CUDA open, or its forks do", Verdict.CONFIRMED, lambda o: o.match),
     Case(
         "in a container, none of the listed pids is a CUDA program",
         Verdict.REJECTED,
         lambda o: o.in_container and o.lists_anyone,
     ),
     Case(
-        "a CUDA program is not listed, and an unknown pid is",
+        "a CUDA program is not listed, and a pid that uses no GPU is",
         Verdict.REJECTED,
-        lambda o: o.unlisted_program and o.unknown_pid,
+        lambda o: o.unlisted_program and (o.unknown_pid or o.mismatch),
     ),
     Case(
         "a CUDA program runs and memory is in use, but nobody is listed",
@@ -77,15 +78,20 @@ class DriverPids:
 
     verdict: Verdict
     users: frozenset[int]  # the listed processes
-    graphics_only: frozenset[int]
+    dead: frozenset[int]  # the listed owners that have died
+    dead_jobs: tuple[DeadJob, ...]  # those of them whose forks are known
+    desktop: frozenset[int]  # they draw, and have not opened CUDA
     mps: frozenset[int]
     # The UUID and the node of each GPU with notable memory that is listed under nobody.
     unexplained: tuple[tuple[str, str], ...]
-    fully_listed: frozenset[str]  # the nodes of the GPUs on which an unlisted process owns nothing
 
     @property
     def trusted(self) -> bool:
         return self.verdict is not Verdict.REJECTED
+
+    def suspected_gpus(self, process: Process) -> tuple[str, ...]:
+        """The GPUs that a process has open, and that have memory which nobody is known to hold."""
+        return tuple(uuid for uuid, node in self.unexplained if node in (process.nodes or ()))
 
 
 def local_sizes(
@@ -113,21 +119,30 @@ def match_pids(
         return frozenset(table.threads.get(pid, pid) for pid in pids)
 
     listed = local(reading.pids())
-    graphics_only = local(pid for each in lists.values() for pid in each.graphics_only)
+    graphics = local(pid for each in lists.values() for pid in each.graphics)
     living = [processes[pid] for pid in listed & processes.keys()]
+    # A desktop program that uses Vulkan is in the compute list too, and never opens CUDA.
     users = frozenset(
         each.pid
         for each in living
-        if each.has_cuda or each.nodes is None or (each.nodes and each.pid in graphics_only)
+        if each.has_cuda or each.nodes is None or (each.nodes and each.pid in graphics)
     )
-    unknown = listed - processes.keys() - table.former_owners.keys()
+    dead = listed.difference(processes)
+    nodes = {pid: {each.node for each in lists.values() if pid in each.sizes} for pid in dead}
+    for pid in dead - graphics:  # only a program that draws can own memory without CUDA
+        nodes[pid].add("nvidia-uvm")
+    # Where they may be the host's, pids that belong to nobody need not be dead.
+    ours = reading.translates_pids or not table.in_container
+    able = candidates(table, nodes if ours else {}, listed)
+    unknown = [pid for pid in dead if not able.get(pid)]
+    jobs = [] if unknown and table.in_container else dead_jobs(table, able)
     # What a stale reading lacks may have started since.
     unlisted = [] if stale else [processes[pid] for pid in processes.keys() - listed]
     observed = Observed(
         in_container=table.in_container,
         lists_anyone=bool(listed),
         gpu_in_use=any((device.used or 0) >= NOTABLE_BYTES for device in reading.devices),
-        match=any(each.has_cuda for each in living) or _dead_owner_is_known(table, unknown),
+        match=any(each.has_cuda for each in living) or bool(jobs),
         mismatch=len(users) < len(living),
         unknown_pid=bool(unknown),
         unlisted_context=any(contexts.get(each.pid) for each in unlisted),
@@ -139,39 +154,40 @@ def match_pids(
     verdict = decide(observed).verdict
     mps = local(pid for each in lists.values() for pid in each.mps)
     if verdict is Verdict.REJECTED:
-        users = frozenset()
+        users = dead = frozenset()
         mps = frozenset(pid for pid, each in processes.items() if mps and each.has_cuda)
-    doubtful = stale or verdict is Verdict.REJECTED or observed.mismatch
-    doubtful |= bool(unknown) and (table.in_container or verdict is Verdict.ASSUMED)
+    # A fork that the driver could be leaving out may be a live job with a context of its own.
+    nodes_known = _fully_listed(reading) if dead and not stale else frozenset()
+    jobs = [job for job in jobs if all(_gpu_nodes(fork) <= nodes_known for fork in job.forks)]
+    named = users.union(*(job.owners for job in jobs))
     return DriverPids(
         verdict=verdict,
         users=users,
-        graphics_only=graphics_only,
+        dead=dead,
+        dead_jobs=tuple(jobs),
+        desktop=frozenset(
+            each.pid for each in living if each.pid in graphics and not each.has_cuda
+        ),
         mps=mps,
         unexplained=tuple(
             (uuid, each.node)
             for uuid, each in lists.items()
             if reading.used(uuid)
-            - sum(size or 0 for size in local_sizes(each, table, users).values())
+            - sum(size or 0 for size in local_sizes(each, table, named).values())
             >= NOTABLE_BYTES
         ),
-        fully_listed=frozenset() if doubtful else _fully_listed(reading),
     )
 
 
+def _gpu_nodes(process: Process) -> set[str]:
+    return {node for node in process.nodes or () if re.fullmatch("nvidia[0-9]+", node)}
+
+
 def _fully_listed(reading: DriverReading) -> frozenset[str]:
-    """MIG instances share a node, so one with a gap in its list spoils it for all."""
+    """The nodes of the GPUs whose lists have no gaps. MIG instances share a node."""
     shared = {device.uuid for device in reading.devices if device.shared}
     return frozenset(each.node for each in reading.lists.values()) - {
         each.node
         for uuid, each in reading.lists.items()
         if uuid in shared or not each.complete or None in each.sizes.values()
     }
-
-
-def _dead_owner_is_known(table: ProcessTable, unknown: frozenset[int]) -> bool:
-    """Whether a dead job's pid is one that we saw alive, or the group of the forks it left."""
-    return bool(table.former_owners) or any(
-        process.has_cuda and process.forked and process.group in unknown
-        for process in (table.processes.values() if unknown and not table.in_container else ())
-    )

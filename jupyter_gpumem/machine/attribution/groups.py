@@ -8,16 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..readings import Process, ProcessTable, Viewer
-from . import strays
+from . import launchers
+from .dead_jobs import DeadJob
 from .driver_pids import DriverPids
 
-_DISPLAY_SERVERS = re.compile(
+DISPLAY_SERVERS = re.compile(
     r"X|Xorg(\.bin)?|Xwayland|Xvnc|gnome-shell|gnome-remote-de.*|kwin.*|plasmashell|mutter|sway"
     r"|weston|Hyprland|cinnamon|dwm\.exe"
-)
-_JUPYTER_SERVERS = re.compile(
-    r"(.* )?(jupyter-(lab|labhub|notebook|server)|jupyterhub(-singleuser)?"
-    r"|-m (jupyterlab|notebook|jupyter_server))"
 )
 
 
@@ -28,15 +25,21 @@ class Group:
     members: list[Process] = field(default_factory=list)
     stray: str | None = None
     suspected_gpus: tuple[str, ...] = ()  # whose unattributed memory it may hold
+    dead_owners: tuple[int, ...] = ()  # under whose pids the driver lists its memory
     process_groups: set[int] = field(default_factory=set)  # of a kernel or stray itself
 
     def is_detached(self, process: Process, table: ProcessTable) -> bool:
         """Whether a process that was started from here is meant to outlive it."""
-        own = self.process_groups
-        outside = itertools.takewhile(
-            lambda each: each.group not in own, table.ancestry(process.pid)
+        own, line = self.process_groups, list(table.ancestry(process.pid))
+        outside = itertools.takewhile(lambda each: each.group not in own, line)
+        # A server ends its kernel's whole process group, but nobody has asked that of a stray's.
+        below = itertools.takewhile(lambda each: each is not self.root, line)
+        under_nohup = (
+            self.stray
+            and self.is_kernel
+            and any(each.ignores_hangup and not (each.forked or each.connection) for each in below)
         )
-        return bool(own) and any(not each.terminal for each in outside)
+        return bool(under_nohup or (own and any(not each.terminal for each in outside)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,7 @@ class Grouping:
     viewer: Viewer
     groups: list[Group]
     holders: frozenset[int]  # the pids that can be shown to hold a GPU
-    protected: dict[int, str]  # pids that are never signalled, with the reason
+    listed: DriverPids
 
     @property
     def me(self) -> Process:
@@ -84,15 +87,14 @@ def group_processes(
         if group is None:
             group = jobs[process.lineage] = Group(process)
             if process.pid not in listed.users:
-                group.suspected_gpus = strays.gpus_with_unexplained_memory(process, listed)
+                group.suspected_gpus = listed.suspected_gpus(process)
         heads[process.pid] = group
 
     for process in oldest_first:
         if group := head_of(process):
             group.members.append(process)
     groups = [group for group in dict.fromkeys(heads.values()) if group.members]
-    protected = _protected(table, listed, viewer, kernel_groups)
-    return Grouping(table, viewer, groups, holders, protected)
+    return Grouping(table, viewer, groups, holders, listed)
 
 
 def _kernels_and_strays(
@@ -104,14 +106,23 @@ def _kernels_and_strays(
         group = heads.setdefault(root.pid, Group(root, is_kernel=True))
         group.process_groups |= {root.group, kernel.group}
         if root.pid not in known:
-            group.stray = strays.kernel_evidence(root, table)
+            group.stray = launchers.abandonment(root, table)
     kernels = list(heads.values())
-    for tops, gpus in strays.abandoned_workers(table, listed):
-        oldest = min(tops, key=lambda top: (top.start, top.pid))
-        group = Group(oldest, stray=strays.worker_evidence(len(tops)), suspected_gpus=gpus)
-        group.process_groups = {top.group for top in tops}
-        heads.update({top.pid: group for top in tops if top.pid not in heads})
+    for job in listed.dead_jobs:
+        oldest = min(job.forks, key=lambda fork: (fork.start, fork.pid))
+        group = Group(oldest, stray=_worker_evidence(job), dead_owners=job.owners)
+        group.process_groups = {fork.group for fork in job.forks}
+        heads.update({fork.pid: group for fork in job.forks if fork.pid not in heads})
     return heads, kernels
+
+
+def _worker_evidence(job: DeadJob) -> str:
+    count, pids = len(job.forks), ", ".join(map(str, job.owners))
+    workers = "This worker was" if count == 1 else f"These {count} workers were"
+    return (
+        f"{workers} forked by a job that has died, with its GPU still open. "
+        f"The driver lists the memory under the dead pid{'s' * (len(job.owners) > 1)} {pids}."
+    )
 
 
 def _kernels(
@@ -137,6 +148,7 @@ def _kernels(
 def _holders(table: ProcessTable, listed: DriverPids, viewer: Viewer) -> frozenset[int]:
     """The listed pids, and those with CUDA open where the list cannot clear them."""
     owners = {table.processes[pid].lineage for pid in listed.users}
+    owners.update(fork.lineage for job in listed.dead_jobs for fork in job.forks)
     return listed.users | {
         process.pid
         for process in table.processes.values()
@@ -146,14 +158,14 @@ def _holders(table: ProcessTable, listed: DriverPids, viewer: Viewer) -> frozens
         and (
             not listed.trusted
             or (process.forked and process.lineage in owners)
-            or (process.forked and strays.gpus_with_unexplained_memory(process, listed))
+            or (process.forked and listed.suspected_gpus(process))
         )
     }
 
 
 def _stands_alone(process: Process, listed: DriverPids) -> bool:
     """A desktop uses the GPU too, but what was started from it is not its job."""
-    return process.pid in listed.graphics_only or bool(_DISPLAY_SERVERS.fullmatch(process.program))
+    return process.pid in listed.desktop or bool(DISPLAY_SERVERS.fullmatch(process.program))
 
 
 def _adopter(process: Process, kernels: list[Group]) -> Group | None:
@@ -168,33 +180,3 @@ def _adopter(process: Process, kernels: list[Group]) -> Group | None:
     ]
     candidates = by_group or by_environment
     return candidates[0] if len(candidates) == 1 else None
-
-
-def _protected(
-    table: ProcessTable, listed: DriverPids, viewer: Viewer, kernels: list[Group]
-) -> dict[int, str]:
-    reasons = {1: "is the first process; ending it would end the container or the machine"}
-    servers = {
-        each.pid for each in table.processes.values() if _JUPYTER_SERVERS.fullmatch(each.name)
-    }
-    servers.update(
-        launcher.pid for each in kernels if (launcher := strays.live_launcher(each.root, table))
-    )
-    for pid in servers:
-        for ancestor in table.ancestry(pid):
-            reasons[ancestor.pid] = "is a Jupyter server or editor, or started one"
-    caller = "calling kernel" if viewer.is_kernel else "server" if viewer.is_server else "command"
-    for ancestor in table.ancestry(viewer.pid):
-        reasons.setdefault(ancestor.pid, f"started the {caller}")
-    reasons[viewer.pid] = f"is the {caller} itself"
-    for process in table.processes.values():
-        if _DISPLAY_SERVERS.fullmatch(process.program):
-            reasons[process.pid] = "is a display server; ending it would end a desktop session"
-        elif process.program.startswith("nvidia-cuda-mps"):
-            reasons[process.pid] = "is the MPS server, which other jobs depend on"
-        elif process.pid in listed.mps:
-            reasons[process.pid] = (
-                f"{'is' if listed.trusted else 'may be'} an MPS client, and a signal could "
-                "corrupt the others; use terminate_client in nvidia-cuda-mps-control"
-            )
-    return reasons

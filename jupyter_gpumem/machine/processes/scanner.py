@@ -18,7 +18,8 @@ from dataclasses import dataclass
 import psutil
 
 from ..readings import NOTABLE_BYTES, DriverReading, Process, ProcessTable, includes_cuda
-from . import system
+from . import descriptors, system
+from .descriptors import Descriptor
 
 ROUTINE_SECONDS, SCAN_SECONDS = 10.0, 60.0
 # On a crowded machine, scans are spaced by this much per process: about 0.5% of a core.
@@ -32,12 +33,13 @@ class _Entry:
     measured: tuple[float, float | None]  # when, and the CPU time then
     working: bool | None = None
     details: system.Details | None = None
+    descriptors: list[Descriptor] | None = None
     nodes: frozenset[str] | None = None
     nodes_read_at: object = None
 
     def update(self, stat: system.Stat, now: float) -> None:
         if (stat.lineage, stat.forked) != (self.stat.lineage, self.stat.forked):  # it has exec'd
-            self.details = self.nodes = self.nodes_read_at = None
+            self.details = self.descriptors = self.nodes = self.nodes_read_at = None
         self.stat = stat
         then, cpu = self.measured
         if now - then >= SHORTEST_INTERVAL:
@@ -48,7 +50,9 @@ class _Entry:
     def read_nodes(self, pid: int, folder: str, *, again: bool = False) -> None:
         activity = self.stat.cpu_seconds, self.stat.page_faults, folder
         if again or activity != self.nodes_read_at:  # what has not run has opened nothing
-            self.nodes, self.nodes_read_at = system.gpu_nodes(pid, folder), activity
+            found = self.descriptors = descriptors.of_gpus(pid, folder)
+            self.nodes = None if found is None else frozenset(each.node for each in found)
+            self.nodes_read_at = activity
 
     @property
     def has_cuda(self) -> bool:
@@ -142,25 +146,47 @@ class Scanner:
             if search or (entry.stat.lineage in jobs and not entry.has_cuda):
                 entry.read_nodes(pid, folder)
         users.update(pid for pid, entry in self._entries.items() if entry.has_cuda)
-        processes = self._related(users | kernels)
-        lineages = {process.lineage for process in processes.values()}
-        self._owners = {
-            pid: lineage
-            for pid, lineage in self._owners.items()
-            if pid in listed or lineage in lineages
-        }
+        dead = listed - self._entries.keys() - threads.keys()
+        processes = self._related(users | kernels, self._orphans() if dead else [])
+        if dead:
+            self._compare_descriptors(processes)
+        self._owners = {pid: lineage for pid, lineage in self._owners.items() if pid in listed}
         former = {pid: lineage for pid, lineage in self._owners.items() if pid not in processes}
         return ProcessTable(processes, threads, former, system.in_container())
 
-    def _related(self, seeds: set[int]) -> dict[int, Process]:
-        """These with their descendants, ancestors and launchers, and those launchers' kernels."""
+    def _orphans(self) -> list[int]:
+        """The orphaned forks that have a GPU open, or that we may not look into."""
+        return [
+            pid
+            for pid, entry in self._entries.items()
+            if entry.stat.forked and entry.nodes != frozenset()
+            if (parent := self._entries.get(entry.stat.ppid)) is None
+            or parent.stat.lineage != entry.stat.lineage
+        ]
+
+    def _compare_descriptors(self, processes: dict[int, Process]) -> None:
+        """Mark the processes that share CUDA's descriptors with the pid of one of them."""
+        openings: dict[Hashable, dict[int, list[Descriptor]]] = collections.defaultdict(dict)
+        for pid, process in processes.items():
+            if process.has_cuda and (own := self._entries[pid].descriptors):
+                known = openings[process.lineage]
+                same = (other for other in known if descriptors.may_be_shared(own, known[other]))
+                opening = next(same, pid)
+                known.setdefault(opening, own)
+                processes[pid] = process._replace(cuda_opening=opening)
+
+    def _related(self, seeds: set[int], others: list[int]) -> dict[int, Process]:
+        """The seeds with their descendants and launchers, the others, and all their ancestors."""
         children = collections.defaultdict(list)
         for pid, entry in self._entries.items():
             children[entry.stat.ppid].append(pid)
         found: dict[int, Process] = {}
         descended: set[int] = set()
         launchers: set[int] = set()
-        pending = [(os.getpid(), False), *((pid, True) for pid in seeds)]
+        pending = [
+            *((pid, False) for pid in (os.getpid(), *others)),
+            *((pid, True) for pid in seeds),
+        ]
         while pending:
             pid, descend = pending.pop()
             if pid not in found:
@@ -169,8 +195,6 @@ class Scanner:
                     continue
                 found[pid] = process
                 pending.append((process.ppid, False))
-                if process.forked and process.has_cuda:
-                    pending.append((process.session, False))
                 if process.launcher and process.launcher not in launchers:
                     launchers.add(process.launcher)
                     family = [process.launcher, *children[process.launcher]]
@@ -195,6 +219,7 @@ class Scanner:
             group=stat.group,
             session=stat.session,
             terminal=stat.terminal,
+            ignores_hangup=stat.ignores_hangup,
             rss=stat.rss,
             working=entry.working,
             forked=stat.forked,

@@ -25,27 +25,29 @@ class Ending(NamedTuple):
     survivors: list[int]
 
 
+def is_alive(process: Process) -> bool:
+    """Whether the process that now has this pid is the same one."""
+    found = system.stat(process.pid)
+    return found is not None and found.start == process.start
+
+
 class _Target:
     """A handle that stays bound to one process, whatever becomes of its pid."""
 
     def __init__(self, process: Process, resources: contextlib.ExitStack) -> None:
         self.pid = process.pid
-        self._start = process.start
+        self._process = process
         self._pidfd: int | None = None
         if sys.platform == "linux":
             with contextlib.suppress(AttributeError, OSError):  # gone, or before Linux 5.3
                 self._pidfd = os.pidfd_open(process.pid)
                 resources.callback(os.close, self._pidfd)
         # Only now, with the pidfd open, does a matching start time prove whose it is.
-        self._proven = process.pid > 1 and self._is_the_same()
-
-    def _is_the_same(self) -> bool:
-        found = system.stat(self.pid)
-        return found is not None and found.start == self._start
+        self._proven = process.pid > 1 and is_alive(self._process)
 
     def alive(self) -> bool:
         if self._pidfd is None or not self._proven:
-            return self._is_the_same()
+            return is_alive(self._process)
         exited = select.poll()
         exited.register(self._pidfd, select.POLLIN)
         return not exited.poll(0)
@@ -58,7 +60,7 @@ class _Target:
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL if kill else signal.SIGTERM)
                 return
             process = psutil.Process(self.pid)
-            if self._is_the_same():
+            if is_alive(self._process):
                 (process.kill if kill else process.terminate)()
 
 

@@ -8,7 +8,6 @@ import os
 import re
 import sys
 from collections.abc import Hashable
-from stat import S_ISCHR
 from typing import NamedTuple
 
 import psutil
@@ -17,7 +16,6 @@ HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 _TICKS, _PAGE = (os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")) if HAS_PROC else (1, 1)
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
-_NODE = re.compile(r"(.*/dev)/(nvidia[\w-]*|dxg)(?: \(deleted\))?")
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*w?(\.exe)?|(ba|da|z)?sh|node|julia|Rscript", re.I)
 _SWITCHES = "[bBdIOPqSuvx]"  # options that take no value
 _SCRIPT = re.compile(r"\.(py|sh|js|jl|R)$")
@@ -38,6 +36,7 @@ class Stat(NamedTuple):
     exiting: bool = False
     lineage: Hashable = None
     terminal: bool = False
+    ignores_hangup: bool = False
 
 
 class Details(NamedTuple):
@@ -58,15 +57,15 @@ def _fields(pid: int) -> list[bytes] | None:
     try:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
-            fields = os.read(descriptor, 2048).rpartition(b")")[2].split(None, 26)
+            fields = os.read(descriptor, 2048).rpartition(b")")[2].split(None, 31)
         finally:
             os.close(descriptor)
     except OSError:
         return None
-    return fields if len(fields) > 25 else None
+    return fields if len(fields) > 30 else None
 
 
-def _living_thread(pid: int) -> int:
+def living_thread(pid: int) -> int:
     """A process whose main thread has exited reads as an empty zombie, but lives in the others."""
     fields = _fields(pid) if HAS_PROC else None
     if fields and fields[0] == b"Z":
@@ -81,7 +80,7 @@ def stat(pid: int) -> Stat | None:
         return _portable_stat(pid)
     own = fields = _fields(pid)
     if own and own[0] == b"Z":
-        fields = _fields(_living_thread(pid))
+        fields = _fields(living_thread(pid))
     if own is None or fields is None or fields[0] in b"ZX":
         return None
     return Stat(
@@ -97,6 +96,7 @@ def stat(pid: int) -> Stat | None:
         # Where the code and the stack start: random at each exec, and kept across a fork.
         (fields[23], fields[25]) if fields[25] != b"0" else fields[2],
         fields[4] != b"0",
+        bool(int(fields[30]) & 1),  # the mask of ignored signals, of which SIGHUP is the first
     )
 
 
@@ -141,58 +141,6 @@ def process_of_thread(pid: int) -> int:
     return pid
 
 
-def _node_links(pid: int) -> list[tuple[str, str, str]] | None:
-    """The descriptor, folder and name of each open file that is named like a GPU's node."""
-    if not HAS_PROC:
-        return None
-    try:
-        folder = f"/proc/{pid}/fd"
-        descriptors = os.listdir(folder)
-        if not descriptors:
-            folder = f"/proc/{_living_thread(pid)}/fd"
-            descriptors = os.listdir(folder)
-    except OSError:
-        return None
-    links = []
-    for descriptor in descriptors:
-        try:
-            target = os.readlink(f"{folder}/{descriptor}")
-        except PermissionError:
-            return None
-        except OSError:  # closed just now
-            continue
-        if "/dev/" in target and (match := _NODE.fullmatch(target)):
-            links.append((f"{folder}/{descriptor}", match[1], match[2]))
-    return links
-
-
-def node_folder() -> str:
-    """Where the driver that this process has loaded keeps its device nodes."""
-    return next((folder for _, folder, _ in _node_links(os.getpid()) or ()), "/dev")
-
-
-def gpu_nodes(pid: int, folder: str) -> frozenset[str] | None:
-    """The nodes of that driver that a process has open; None if we may not know.
-
-    A file that merely has such a name is none. A real node counts under a chroot's path too.
-    """
-    links = _node_links(pid)
-    if links is None:
-        return None
-    return frozenset(
-        name
-        for descriptor, place, name in links
-        if place == folder or (folder == "/dev" and _is_a_device(descriptor))
-    )
-
-
-def _is_a_device(path: str) -> bool:
-    try:
-        return S_ISCHR(os.stat(path).st_mode)
-    except OSError:
-        return False
-
-
 def _pid_namespace(pid: int | str) -> str | None:
     try:
         return os.readlink(f"/proc/{pid}/ns/pid")
@@ -207,7 +155,7 @@ def in_container() -> bool:
 
 def details(pid: int) -> Details | None:
     wanted = ["name", "cmdline", "environ", "username", *(["uids"] if psutil.POSIX else [])]
-    thread = _living_thread(pid)
+    thread = living_thread(pid)
     try:
         facts = psutil.Process(thread).as_dict(wanted)
     except (psutil.Error, OSError):

@@ -31,7 +31,8 @@ export function Button(props: ButtonProps): JSX.Element {
       aria-expanded={expanded}
       aria-disabled={unavailable !== undefined}
       title={unavailable === undefined ? label : `Unavailable: ${unavailable}`}
-      onClick={() => unavailable === undefined && void onClick()}
+      // The second click of a double click would repeat the action, or undo a toggle.
+      onClick={({ detail }) => unavailable === undefined && detail < 2 && void onClick()}
     >
       {children}
     </button>

@@ -41,6 +41,8 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
   const remarks = [
     holder.stray,
     holder.note,
+    use?.counted_at &&
+      `In use and cached are as of ${new Date(use.counted_at * 1000).toLocaleTimeString()}.`,
     use?.source === 'framework' && 'The framework’s own figure, without the context.',
   ].filter(Boolean);
 

@@ -1,0 +1,70 @@
+"""When PyTorch's counters can be read without a deadlock.
+
+Reading them takes the allocator's lock and keeps the GIL. A MemPool's custom allocator runs with
+that lock held, and one that calls back into Python, as vLLM's does, then waits for the GIL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class CustomPools:
+    def __init__(self) -> None:
+        self._hooked = False
+        self.exist = False  # it stays set, since blocks can be released after their pool is gone
+        self._entered_unseen = False
+        self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._lock = threading.RLock()  # no pool is made or entered during a reading
+
+    def hook(self, memory: Any, *, started: bool) -> None:
+        """Follow `torch.cuda.memory`. If PyTorch has started, pools may exist already."""
+        with self._lock:
+            if self._hooked or not hasattr(memory, "MemPool"):
+                return
+            self._hooked, create = True, memory.MemPool.__init__
+
+            @functools.wraps(create)
+            def init(pool: object, allocator: object = None, *args: Any, **kwargs: Any) -> None:
+                with self._lock:
+                    self.exist |= allocator is not None
+                create(pool, allocator, *args, **kwargs)
+
+            memory.MemPool.__init__ = init
+            for name in [name for name in vars(memory) if name.startswith("_cuda_beginAllocate")]:
+                setattr(memory, name, self._noting_the_thread(getattr(memory, name)))
+            if started:
+                self._find_earlier_pools(memory.MemPool)
+
+    def _noting_the_thread(self, enter: Callable[..., object]) -> Callable[..., object]:
+        def noted(*args: object) -> object:
+            with self._lock:
+                self._users.add(threading.current_thread())
+            return enter(*args)
+
+        return noted
+
+    def _find_earlier_pools(self, cls: type) -> None:
+        """A pool does not say which allocator it has, so any counts. gc.freeze() hides them."""
+        pools = [each for each in gc.get_referrers(cls) if type(each) is cls]
+        self.exist = bool(pools) or gc.get_freeze_count() > 10_000
+        for holder in gc.get_referrers(*pools) if pools else ():
+            if type(holder) in (types.GeneratorType, types.FrameType):
+                code = getattr(holder, "gi_code", None) or holder.f_code
+                self._entered_unseen |= code.co_name == "use_mem_pool"
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[bool]:
+        """Whether this thread may read. The main thread is not in an allocation while it does."""
+        with self._lock:
+            me = threading.current_thread()
+            others = (each is not me and each.is_alive() for each in self._users)
+            alone = me is threading.main_thread() and not (self._entered_unseen or any(others))
+            yield alone or not self.exist
