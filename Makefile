@@ -1,4 +1,5 @@
-# Each target does its own set-up. It needs Linux, Python 3.10+, Node.js 20.19+ and a C compiler.
+# Each target but test-gpu does its own set-up.
+# They need Linux, Python 3.10+, Node.js 20.19+ and a C compiler.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 JOBS ?= 2
@@ -6,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 
 FRONT_END := $(shell find labextension/src labextension/style labextension/schema -type f)
 
-.PHONY: demo test test-unit test-frameworks lint bench dev browser
+.PHONY: demo test test-unit test-frameworks test-gpu lint bench dev browser
 
 demo: dev
 	$(BIN)/python -m scripts.demo $(ARGS)
@@ -20,7 +21,11 @@ test-unit: dev
 
 test-frameworks: dev browser
 	$(BIN)/python -m scripts.environments
-	$(BIN)/pytest -n $(if $(GPUMEM_REAL_GPU),0,$(JOBS)) --dist worksteal -m frameworks $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m frameworks $(ARGS)
+
+# For a machine with a card. It uses $(PYTHON) as it is, and installs nothing.
+test-gpu:
+	$(PYTHON) -m scripts.gpu_report $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

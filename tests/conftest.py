@@ -1,4 +1,7 @@
+import importlib.util
+import inspect
 import os
+import sys
 
 import pytest
 
@@ -7,6 +10,21 @@ from tests.support import missing
 from tests.support.kernel import Kernel
 from tests.support.machine import Machine
 from tests.support.server import Server
+
+# Set by `make test-gpu`, which has the machine's own GPU and whatever this interpreter has.
+REAL_GPU = bool(os.environ.get("GPUMEM_REAL_GPU"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        own = inspect.signature(item.function).parameters
+        if "gpu" in item.fixturenames and not {"machine", "make_machine"} & set(own):
+            item.add_marker("gpu")
+
+
+def _at_hand(package):
+    return sys.executable if importlib.util.find_spec(package) else missing(f"no {package}")
 
 
 def _closing(make):
@@ -34,8 +52,8 @@ def machine(make_machine):
 
 @pytest.fixture
 def gpu(make_machine):
-    """For tests that hold on any GPU: the real one with GPUMEM_REAL_GPU=1, else a simulated one."""
-    if os.environ.get("GPUMEM_REAL_GPU"):
+    """For tests that hold on any GPU: the real one under `make test-gpu`, else a simulated one."""
+    if REAL_GPU:
         return make_machine(simulated=False)
     return make_machine(trace=1)
 
@@ -47,6 +65,7 @@ def start_kernel(make_machine):
 
 @pytest.fixture
 def start_server(make_machine):
+    _at_hand("jupyter_server")
     yield from _closing(Server)
 
 
@@ -57,7 +76,7 @@ def python_with():
     def find(name):
         return str(environments.ready(name) or missing(f"no {name}: run make test-frameworks"))
 
-    return find
+    return _at_hand if REAL_GPU else find
 
 
 @pytest.fixture

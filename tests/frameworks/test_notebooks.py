@@ -1,9 +1,10 @@
+import importlib.util
+import json
 import sys
 
-import nbformat
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, missing
 from tests.support.server import add_kernelspec
 
 pytestmark = pytest.mark.frameworks
@@ -16,6 +17,8 @@ PROMISES = {
 
 @pytest.mark.parametrize("name", PROMISES)
 def test_notebook_runs_and_shows_what_it_promises(gpu, python_with, name):
+    if importlib.util.find_spec("nbconvert") is None:
+        missing("no nbconvert")
     add_kernelspec(gpu, "torch", python_with("torch"))
     command = [
         *(sys.executable, "-m", "nbconvert", "--execute", "--to=notebook", "--stdout"),
@@ -24,8 +27,8 @@ def test_notebook_runs_and_shows_what_it_promises(gpu, python_with, name):
     result = gpu.run(command)
     assert result.returncode == 0, result.stderr
     text = "".join(
-        output.get("text") or output.get("data", {}).get("text/plain", "")
-        for cell in nbformat.reads(result.stdout, 4).cells
+        "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
+        for cell in json.loads(result.stdout)["cells"]
         for output in cell.get("outputs", [])
     )
     for phrase in PROMISES[name]:  # in this order

@@ -1,7 +1,6 @@
 """When a kernel whose launcher has died may be stopped in bulk, and what goes with it."""
 
 import json
-import shutil
 import subprocess
 import sys
 import uuid
@@ -15,7 +14,7 @@ from tests.support.kernel import Kernel
 
 LOAD = "%load_ext jupyter_gpumem\n"
 # As VS Code's extension host does it: a plain child of Node.js, with no JPY_PARENT_PID.
-EDITOR = "require('child_process').spawn(process.argv[1], process.argv.slice(2))"
+EDITOR = "const [file, ...rest] = JSON.parse(process.env.ARGV); child_process.spawn(file, rest)"
 
 
 @pytest.fixture
@@ -26,9 +25,8 @@ def from_vs_code(machine):
     def start(*wrapper):
         path = machine.folder / f"kernel-v3{uuid.uuid4().hex}.json"
         write_connection_file(str(path), ip="127.0.0.1", key=b"key")
-        # ipykernel 7 can notice its parent's death, but not from behind a wrapper.
         command = [*wrapper, sys.executable, "-m", "ipykernel_launcher", f"--f={path}"]
-        editor = machine.spawn([shutil.which("node"), "-e", EDITOR, "--", *command])
+        editor = machine.spawn(["node", "-e", EDITOR], env=machine.env(ARGV=json.dumps(command)))
         clients.append(Kernel(path))
         clients[-1].run(STEPS + "hold(512)")
         return editor, clients[-1]

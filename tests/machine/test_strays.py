@@ -181,7 +181,7 @@ def test_in_one_script_a_tie_needs_the_only_forks_that_can_be_the_ones(host, nam
 def test_a_crashed_trials_workers_go_and_its_sibling_stays(host):
     crash = "lambda: (hold(512), tell([fork(), fork()]), die())"
     launcher = host.spawn(
-        ["python", host.script(f"fork({crash}); os.wait(); tell(fork(start_cuda))")]
+        ["python", host.script(f"fork(then={crash}); os.wait(); tell(fork(start_cuda))")]
     )
     workers, sibling = (json.loads(launcher.stdout.readline()) for _ in range(2))
     launcher.wait()

@@ -18,7 +18,7 @@ class Family(NamedTuple):
     """The orphaned forks that share one opening of CUDA, without their descendants."""
 
     forks: tuple[Process, ...]
-    # It is alone, and so is a sibling, as when each has opened CUDA for itself after the fork.
+    # It is one fork, and its siblings have other descriptors: it may have opened its own.
     opened_apart: bool
 
 
@@ -102,8 +102,8 @@ def _families(table: ProcessTable, listed: Collection[int]) -> list[Family]:
         kept = any(top.ppid != 1 and _has_its_parent(top, table) for top in tops)
         if tops and not (opener_lives or kept):
             orphans.append(tuple(tops))
-    alone = collections.Counter(tops[0].lineage for tops in orphans if len(tops) == 1)
-    return [Family(tops, len(tops) == 1 and alone[tops[0].lineage] > 1) for tops in orphans]
+    openings = collections.Counter(tops[0].lineage for tops in orphans)
+    return [Family(tops, len(tops) == 1 and openings[tops[0].lineage] > 1) for tops in orphans]
 
 
 def _may_descend_from(owner: int, family: Family, table: ProcessTable) -> bool:

@@ -27,7 +27,7 @@ class Observed(NamedTuple):
     in_container: bool = False
     lists_anyone: bool = False
     gpu_in_use: bool = False
-    match: bool = False  # a listed pid has CUDA open, or is dead and has left forks that do
+    match: bool = False  # a listed pid has a GPU open, or is dead and has left forks that do
     mismatch: bool = False  # a listed pid belongs to a process that does not use a GPU
     unknown_pid: bool = False  # a listed pid belongs to no process, and no forks explain it
     unlisted_context: bool = False  # a kernel reports a context, and is not listed
@@ -48,7 +48,7 @@ CASES = (
         Verdict.REJECTED,
         lambda o: o.in_container and o.mismatch,
     ),
-    Case("a listed process has CUDA open, or its forks do", Verdict.CONFIRMED, lambda o: o.match),
+    Case("a listed process uses a GPU, or its forks do", Verdict.CONFIRMED, lambda o: o.match),
     Case(
         "in a container, none of the listed pids is a CUDA program",
         Verdict.REJECTED,
@@ -142,7 +142,7 @@ def match_pids(
         in_container=table.in_container,
         lists_anyone=bool(listed),
         gpu_in_use=any((device.used or 0) >= NOTABLE_BYTES for device in reading.devices),
-        match=any(each.has_cuda for each in living) or bool(jobs),
+        match=any(processes[pid].nodes for pid in users) or bool(jobs),
         mismatch=len(users) < len(living),
         unknown_pid=bool(unknown),
         unlisted_context=any(contexts.get(each.pid) for each in unlisted),

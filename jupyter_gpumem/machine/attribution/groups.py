@@ -81,11 +81,12 @@ def group_processes(
     for process in oldest_first:
         if process.pid not in holders or head_of(process):
             continue
+        family = process.lineage, process.cuda_opening
         group = _adopter(process, [each for each in kernel_groups if not each.stray])
         if group is None and process.forked and process.pid not in listed.users:
-            group = jobs.get(process.lineage)  # a worker whose parent has exited
+            group = jobs.get(family)  # a worker whose parent has exited
         if group is None:
-            group = jobs[process.lineage] = Group(process)
+            group = jobs[family] = Group(process)
             if process.pid not in listed.users:
                 group.suspected_gpus = listed.suspected_gpus(process)
         heads[process.pid] = group

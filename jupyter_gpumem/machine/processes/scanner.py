@@ -66,6 +66,7 @@ class Scanner:
         self._owners: dict[int, Hashable] = {}
         self._table = ProcessTable({})
         self._asked: object = None
+        self._forking: frozenset[int] = frozenset()  # the listed processes that have forks
         self._scanned = self._next_routine = -float("inf")
         self._scan_is_due = False
 
@@ -81,7 +82,8 @@ class Scanner:
         asked, now = (listed, kernels, unexplained), time.monotonic()
         count, age = len(self._entries), now - self._scanned
         pause = count * _SECONDS_PER_PROCESS if count > _CROWD else 0.0
-        changed = asked != self._asked
+        # A dead owner stays listed while its forks live, so the driver's list does not show it.
+        changed = asked != self._asked or not all(map(system.stat, self._forking))
         self._scan_is_due |= changed
         if thorough or age >= max(pause, 0.0 if self._scan_is_due else SCAN_SECONDS):
             self._refresh(psutil.pids(), now, everything=True)
@@ -100,6 +102,8 @@ class Scanner:
                 entry.read_nodes(pid, reading.node_folder, again=True)
         self._table = self._build(listed, kernels, reading.node_folder, search=any(unexplained))
         self._asked = asked
+        forks = (each for each in self._table.processes.values() if each.forked and each.has_cuda)
+        self._forking = listed.intersection(fork.ppid for fork in forks) & self._entries.keys()
         # It takes two readings to tell whether a process is working.
         new = any(each.working is None and each.start for each in self._table.processes.values())
         self._next_routine = now + (SHORTEST_INTERVAL if new else ROUTINE_SECONDS)
