@@ -80,7 +80,8 @@ class Server:
 
         def settled():
             found = [each for each in self.snapshot()["holders"] if each["name"] == name] or [None]
-            return not (found[0] and found[0]["state"] == "starting") and found
+            reason = found[0] and found[0]["pids"] and found[0]["unavailable"].get("free")
+            return reason != "the kernel is still starting" and found
 
         return wait_for(settled, 60)[0]
 

@@ -156,7 +156,7 @@ class Framework(ABC):
         """Whether the limit holds. Safe on any thread."""
         problem = self._failure
         if self.wanted.limit:
-            problem = self._unsupported() or problem or self._cap_ignored()
+            problem = self._foreign_build() or problem or self._no_gpu() or self._cap_ignored()
         state: State
         if problem:
             state, reason = "not applied", problem
@@ -166,9 +166,12 @@ class Framework(ABC):
             state, reason = "pending", self._pending_reason()
         return FrameworkState(name=self.title, state=state, reason=reason)
 
-    def _unsupported(self) -> str | None:
+    def _foreign_build(self) -> str | None:
         if self.imported() and self._built_for_rocm():
             return f"not supported: this {self.title} is built for AMD GPUs"
+        return None
+
+    def _no_gpu(self) -> str | None:
         if self.started() and not cuda.devices():
             return f"not supported: {self.title} has started without an NVIDIA GPU"
         return None

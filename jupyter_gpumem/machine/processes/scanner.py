@@ -143,7 +143,7 @@ class Scanner:
                 entry.read_nodes(pid, folder, again=True)
             if entry and entry.has_cuda:
                 self._owners[pid] = entry.stat.lineage
-            elif not entry or entry.nodes == frozenset():  # dead, or a number from another host
+            elif not entry or entry.nodes is not None:  # dead, or a number from another host
                 search = True
         jobs = set(self._owners.values())
         for pid, entry in self._entries.items():

@@ -134,6 +134,8 @@ def is_hidden(pid: int) -> bool:
 
 def process_of_thread(pid: int) -> int:
     """Some drivers list the thread that created the context."""
+    if not HAS_PROC:
+        return pid
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith(b"Tgid:"):
