@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from ..kernel.commands import COMMANDS, Command, Permission
@@ -10,6 +10,7 @@ from ..kernel.compat import OLD_COMMANDS
 from ..monitor.snapshot import Holder, Snapshot
 from ..monitor.survey import Survey
 
+_TOO_OLD = "the kernel has an older jupyter_gpumem, which lacks it"
 _IN_KERNEL = sorted(name for name, each in COMMANDS.items() if each.permission and each.run)
 
 
@@ -35,9 +36,8 @@ def reasons(survey: Survey, holder: Holder, caller: Caller) -> dict[str, str | N
     if access := caller.access(holder):
         status = survey.status_of(holder)
         known = status["commands"] if status else OLD_COMMANDS
-        too_old = "the kernel has an older jupyter_gpumem, which lacks it"
         found = {
-            name: access.no_agent or (None if name in known else too_old) for name in _IN_KERNEL
+            name: access.no_agent or (None if name in known else _TOO_OLD) for name in _IN_KERNEL
         }
     managed = access is not None and access.managed
     if managed:
@@ -61,7 +61,17 @@ def _denial(command: Command, caller: Caller, *, by_signal: bool) -> str | None:
     return None if needed.issubset(caller.granted) else "you are not permitted to do this"
 
 
-def refusal(survey: Survey, holder: Holder, caller: Caller, action: str) -> str | None:
+def refusal(
+    survey: Survey,
+    holder: Holder,
+    caller: Caller,
+    action: str,
+    arguments: Mapping[str, object] = {},
+) -> str | None:
+    status = survey.status_of(holder)
+    known = status["arguments"].get(action) if status and COMMANDS[action].run else None
+    if known is not None and any(value and name not in known for name, value in arguments.items()):
+        return _TOO_OLD
     return reasons(survey, holder, caller).get(action, "this is not one of this server's kernels")
 
 

@@ -22,7 +22,7 @@ class Flag(NamedTuple):
 
 
 class Words(NamedTuple):
-    """Any number of positional words. JSON may have them only where it is `required`."""
+    """Any number of positional words. In JSON they are a list."""
 
     name: str
     help: str
@@ -35,9 +35,7 @@ class Words(NamedTuple):
         parser.add_argument(self.name, type=self.type, **options)  # type: ignore[arg-type]
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
-        if not self.required:
-            return {}
-        value = body.get(self.name)
+        value = body.get(self.name, None if self.required else [])
         if not isinstance(value, list) or any(type(each) is not self.type for each in value):
             raise ValueError(f'"{self.name}" must list {self.help}')
         return {self.name: value}

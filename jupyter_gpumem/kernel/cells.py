@@ -31,7 +31,7 @@ class Cells:
         self.idle_since = 0.0
         self.ended = 0  # a count, which includes silent requests
         # Called around each of the user's cells. Their errors are recorded, and never shown.
-        self.before: list[Callable[[], None]] = []
+        self.before: list[Callable[[str], None]] = []  # with the cell's text
         self.after: list[Callable[[CellResult | None], None]] = []
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         self._running: set[int] = set()  # threads: a subshell runs cells beside the main thread
@@ -42,7 +42,7 @@ class Cells:
             self._running.add(threading.get_ident())
         shell.events.register("pre_execute", self._execution_starts)
         shell.events.register("post_execute", self._execution_ends)
-        shell.events.register("pre_run_cell", lambda _: self._notify(self.before))
+        shell.events.register("pre_run_cell", lambda info: self._notify(self.before, info.raw_cell))
         shell.events.register("post_run_cell", lambda result: self._notify(self.after, result))
 
     @property

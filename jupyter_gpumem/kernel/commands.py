@@ -26,6 +26,7 @@ class Command(NamedTuple):
     changes: bool = True  # a command that changes nothing is a GET, and allowed when read-only
     usage: str | None = None  # with it, the magic has the command
     permission: Permission | None = None  # with it, the panel has the command
+    with_causes: bool = False  # its result gets those of the latest out-of-memory error
     summarize: Callable[[Any], Result] = lambda _: {}  # what the panel needs beside the result
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, Any]:
@@ -40,6 +41,11 @@ class Command(NamedTuple):
         answer = Answer(status="done", message="")
         answer.update({**result, **self.summarize(result)})  # type: ignore[typeddict-item]
         return answer
+
+
+def _check_text(value: object) -> None:
+    if not isinstance(value, (str, type(None))):
+        raise ValueError('"name" must be a string')
 
 
 _CONFIRMED = Words("pids", "the pids that the user confirmed", "PID", int, required=True)
@@ -70,18 +76,23 @@ _TABLE = (
     ),
     Command(
         "why",
-        "what holds this kernel's memory",
+        "what holds this kernel's memory, or one variable's",
+        (Value("name", check=_check_text),),
         run=why.explain,
         changes=False,
-        usage="",
+        usage="[NAME]",
         permission="execute",
+        with_causes=True,
     ),
     Command(
         "free",
         "give it back",
-        (Words("names", "variables to delete", "NAME"), Flag("all", "also outputs and tracebacks")),
+        (
+            Words("names", "the variables or paths to release", "PATH"),
+            Flag("all", "also outputs and tracebacks"),
+        ),
         run=free.free,
-        usage="[--all] [NAME ...]",
+        usage="[--all] [PATH ...]",
         permission="execute",
     ),
     Command("trim", "release the caches and nothing else", run=free.trim),

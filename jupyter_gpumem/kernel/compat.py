@@ -14,12 +14,23 @@ from .commands import Result
 from .protocol import ReadGpus, Status
 
 OLD_COMMANDS = ["limit", "why", "free", "trim"]
+OLD_ARGUMENTS = {"limit": ["limit"], "why": [], "free": ["all"], "trim": []}
 
 
 def current_status(status: Mapping[str, Any]) -> Status:
     """A status from any release, with the keys that 0.1.0 lacks."""
     allocators = {key: {"all": counters} for key, counters in status["devices"].items()}
-    missing = {"allocators": allocators, "commands": OLD_COMMANDS, "faults": []}
+    missing: dict[str, object] = {
+        "allocators": allocators,
+        "commands": OLD_COMMANDS,
+        "arguments": OLD_ARGUMENTS,
+    }
+    missing |= {
+        "faults": [],
+        "changes": status["idle_since"],
+        "failure": None,
+        "failure_is_current": False,
+    }
     return cast("Status", {**missing, **status})
 
 
@@ -59,8 +70,10 @@ def upgrade(session: Any) -> None:
             return session.growth(given.get("on"))
         if name == "free":
             return session.free(read, given.get("names", ()), everything=given.get("all", False))
-        if name in ("limit", "use", "why"):
+        if name in ("limit", "use"):
             return getattr(session, name)(read, *given.values())
-        raise ValueError(f"this kernel was started with jupyter_gpumem 0.1.0, which has no {name}")
+        if name == "why" and not given.get("name"):
+            return session.why(read)
+        raise ValueError("this kernel was started with jupyter_gpumem 0.1.0, which lacks that")
 
     session.run, session.cells = run, Cells()

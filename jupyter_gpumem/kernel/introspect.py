@@ -11,6 +11,8 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+_HEAP_TYPE = 1 << 9
+
 
 class _Plain:
     pass
@@ -25,12 +27,16 @@ def read(base: type, name: str, value: object) -> Any:
     return vars(base)[name].__get__(value)
 
 
-def inherited(base: type, name: str, value: object) -> Any:
-    """An attribute as a library's class defines or inherits it, whatever a subclass has."""
+def descriptor(base: type, name: str) -> Any:
+    """What a library's class defines or inherits, whatever a subclass has put in its place."""
     for owner in base.__mro__:
         if name in vars(owner):
-            return vars(owner)[name].__get__(value, type(value))
+            return vars(owner)[name]
     raise AttributeError(name)
+
+
+def inherited(base: type, name: str, value: object) -> Any:
+    return descriptor(base, name).__get__(value, type(value))
 
 
 def is_subclass(cls: type, bases: tuple[type, ...]) -> bool:
@@ -52,6 +58,11 @@ def package(cls: type) -> str:
 
 def ancestors(cls: type) -> tuple[type, ...]:
     return read(type, "__mro__", cls)  # type: ignore[no-any-return]
+
+
+def is_plain(cls: type) -> bool:
+    """Whether a class is written in Python throughout, so that its attributes are all it has."""
+    return all(read(type, "__flags__", base) & _HEAP_TYPE for base in ancestors(cls)[:-1])
 
 
 def module_globals() -> dict[str, dict[str, object]]:

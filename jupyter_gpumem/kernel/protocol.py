@@ -28,7 +28,24 @@ SNAPSHOT_SECONDS = 6.0  # how long a server waits for a snapshot
 FIGURES_SECONDS = SNAPSHOT_SECONDS + 2  # how long the agent waits for figures from that snapshot
 
 State = Literal["applied", "pending", "needs restart", "not applied"]
-PartKind = Literal["variable", "traceback", "output", "unreachable", "cache", "children", "context"]
+PartKind = Literal[
+    "variable", "library", "traceback", "output", "unreachable", "cache", "children", "context"
+]
+Role = Literal["weights", "gradients", "optimizer", "activations", "hooks"]
+CauseCode = Literal[
+    "too-large",
+    "earlier-error",
+    "variables",
+    "library",
+    "fragmentation",
+    "own-limit",
+    "own-pool",
+    "children",
+    "others",
+    "strays",
+    "unseen",
+    "wrong-gpu",
+]
 DeviceKey = NewType("DeviceKey", str)
 
 
@@ -41,7 +58,17 @@ def encode(message: object) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
-class Gpu(TypedDict):
+class Worker(TypedDict):
+    pid: int
+    name: str
+    bytes: int
+
+
+class _Workers(TypedDict, total=False):
+    workers: list[Worker]  # the children one by one, unless the caller is release 0.1.0
+
+
+class Gpu(_Workers):
     """One GPU as NVML shows it to this kernel's caller."""
 
     uuid: str
@@ -99,7 +126,11 @@ class Status(TypedDict):
     limit: str | None
     limit_problem: str | None
     commands: list[str]
+    arguments: dict[str, list[str]]  # by command
     faults: list[str]
+    changes: int  # counts the cells and commands that may have changed what holds the memory
+    failure: Facts | None  # the latest out-of-memory error
+    failure_is_current: bool
 
 
 class FrameworkState(TypedDict):
@@ -120,19 +151,42 @@ class Setting(TypedDict):
     warnings: list[str]
 
 
-class Part(TypedDict):
+class Step(TypedDict):
+    """One thing to do, so that some memory is released."""
+
+    path: str | None  # for `free`: a path, --all or nothing; None if only the code does it
+    code: str  # the same in Python, where that is what users know
+    loses: str
+
+
+class Button(TypedDict):
+    """The panel's request for a remedy."""
+
+    command: Literal["free", "limit", "restart", "stop"]
+    holder: str | None  # its id, if it is not the kernel itself
+    body: dict[str, object]
+
+
+class Remedy(TypedDict):
+    remedy: str  # lines to paste
+    loses: str
+    button: Button | None
+
+
+class Part(Remedy):
     """A share of the kernel's memory on one GPU."""
 
     kind: PartKind
     label: str
     bytes: int
     detail: str
-    remedy: str
+    role: Role | None
 
 
 class Breakdown(TypedDict):
     uuid: str
     index: int | None
+    ordinal: int | None  # CUDA's number
     bytes: int | None
     parts: list[Part]
 
@@ -140,6 +194,7 @@ class Breakdown(TypedDict):
 class Explanation(TypedDict):
     """The result of why."""
 
+    name: str | None  # the path that was asked about
     devices: list[Breakdown]
     notes: list[str]
 
@@ -162,8 +217,51 @@ class Release(TypedDict):
     needs_restart: bool
 
 
+class Suspect(TypedDict):
+    """Memory in the kernel that a failed call did not need."""
+
+    code: CauseCode
+    label: str
+    bytes: int
+    steps: list[Step] | None  # None if it cannot be released without a restart
+    line: str  # what prevents it after a restart
+    advice: str
+
+
+class Facts(TypedDict):
+    """A kernel at an out-of-memory error. The figures are of the GPU and allocator that failed."""
+
+    time: float
+    framework: str
+    fixed_at_start: bool  # its cap can only change in a restart
+    device: DeviceKey | None  # None if not even a context fitted
+    visible: list[DeviceKey]  # in CUDA's order
+    started_with: dict[str, str]  # the variables that chose the kernel's GPUs
+    asks_for: str | None  # CUDA_VISIBLE_DEVICES as it is now
+    requested: int | None
+    free: int | None  # on the GPU, if the error says
+    allocated: int | None
+    cached: int | None
+    released_since: int  # to the driver, between the error and the end of its cell
+    cap: int | None
+    cap_is_ours: bool
+    uncap: str  # the line that lifts a cap which is not ours
+    trains: bool
+    pinned: int  # by the error's traceback alone
+    made: dict[str, int]  # by the failed call, by role
+    uses: dict[str, int]  # what it needs of what was there before, by role
+    leftovers: list[Step]  # release the variables that keep its activations
+    suspects: list[Suspect]
+
+
+class Cause(Remedy):
+    code: CauseCode
+    bytes: int
+    message: str
+
+
 class Shortage(TypedDict):
-    """What an out-of-memory error says of itself."""
+    """What an out-of-memory error says of itself, for the hint of release 0.1.0."""
 
     framework: str
     requested: int | None
@@ -183,6 +281,7 @@ class Answer(_Outcome, total=False):
     needs_restart: bool
     action: str  # with `time`, in the answer to a queued action
     time: float
+    causes: list[Cause]
 
 
 def refused(message: str) -> Answer:

@@ -18,10 +18,11 @@ from .cells import Cells
 from .commands import COMMANDS, Result
 from .context import Context, Shared
 from .folder import runtime_folder
-from .inspection import free, oom
+from .inspection import errors, failure
 from .limits.settings import Settings
-from .protocol import PROTOCOL, Counters, DeviceKey, ReadGpus, Shortage, Status, combined
-from .shell import Shell
+from .protocol import PROTOCOL, Counters, DeviceKey, Facts, ReadGpus, Shortage, Status, combined
+from .shell import CellResult, Shell
+from .sizes import MIB
 
 T = TypeVar("T")
 
@@ -36,7 +37,10 @@ class Session(compat.OldMethods):
         self._shared = Shared(frameworks.create())
         self._agent: Agent | None = None
         self.cells = Cells()
-        self.cells.after.append(self._catch_up)
+        self._changes = 0
+        self._failures = self._shared.get(failure.Failures)
+        self.cells.before.append(lambda _: self._failures.before_cell())
+        self.cells.after.append(self._after_cell)
         for framework in self._shared.frameworks:
             framework.prepare()
 
@@ -49,9 +53,12 @@ class Session(compat.OldMethods):
                 self._agent = Agent(self, runtime_folder(folder))
         return str(self._agent.path) if self._agent else None
 
-    def _catch_up(self, _result: object) -> None:
+    def _after_cell(self, result: CellResult | None) -> None:
+        self._changes += 1
         for framework in self._shared.frameworks:
             framework.after_cell()
+        context = Context(self._shared, list, self.cells.shell)
+        _without_frames("the diagnosis", lambda: self._failures.after_cell(context, result))
 
     def run(
         self, name: str, read_gpus: ReadGpus, arguments: Mapping[str, object], waited: bool = False
@@ -60,7 +67,11 @@ class Session(compat.OldMethods):
         if work is None:
             raise ValueError(f"this kernel's jupyter_gpumem has no {name}")
         context = Context(self._shared, read_gpus, self.cells.shell, waited)
-        return _without_frames(name, lambda: work(context, **arguments))
+        result = _without_frames(name, lambda: work(context, **arguments))
+        if COMMANDS[name].changes and COMMANDS[name].permission:
+            self._changes += 1
+            self._failures.is_current = False
+        return result
 
     def status(self) -> Status:
         settings, allocators = self._shared.get(Settings), {}
@@ -76,19 +87,28 @@ class Session(compat.OldMethods):
             limit=str(settings.limit) if settings.limit else None,
             limit_problem=settings.problem(),
             commands=[name for name, command in COMMANDS.items() if command.run],
+            arguments={name: [a.name for a in each.arguments] for name, each in COMMANDS.items()},
             faults=faults.latest(),
+            changes=self._changes,
+            failure=self._failures.latest,
+            failure_is_current=self._failures.is_current,
         )
+
+    @property
+    def current_failure(self) -> Facts | None:
+        """The facts, if the cell that has just ended ran out of memory."""
+        return self._failures.latest if self._failures.is_current else None
 
     def usage(self) -> dict[DeviceKey, Counters]:
         return self.status()["devices"]
 
     def shortage(self, error: BaseException) -> Shortage | None:
         """None unless the error says that a GPU ran out of memory."""
-        return oom.shortage(error, self._shared.frameworks)
+        return errors.shortage(error, self._shared.frameworks)
 
     def pinned_by_traceback(self) -> int:
-        context = Context(self._shared, list, self.cells.shell)
-        return _without_frames("the hint", lambda: free.pinned_by_traceback(context))
+        facts = self._failures.latest
+        return facts["pinned"] if facts and facts["pinned"] >= MIB else 0
 
 
 def _without_frames(name: str, work: Callable[[], T]) -> T:
@@ -118,6 +138,9 @@ def current(folder: str | None = None) -> tuple[Session, str | None]:
 def attach(folder: str, limit: str | None, growth: bool | None) -> str | None:
     """The server's entry: start the agent, apply the defaults, and return the agent's address."""
     session, address = current(folder)
+    magics = getattr(session.cells.shell, "magics_manager", None)
+    if __name__.startswith("jupyter_gpumem.") and hasattr(magics, "lazy_magics"):
+        magics.lazy_magics.setdefault("gpumem", "jupyter_gpumem")  # type: ignore[union-attr]
     if growth is not None:
         session.run("growth", list, {"on": growth})
     if limit is not None and session.status()["limit"] is None:  # a start-up file's own stays

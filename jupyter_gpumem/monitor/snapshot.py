@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -71,7 +71,9 @@ class Snapshot:
     devices: tuple[Device, ...] = ()
     holders: tuple[Holder, ...] = ()
 
-    def to_dict(self) -> dict[str, object]:
+    def to_dict(
+        self, more: Callable[[Holder], dict[str, object]] = lambda _: {}
+    ) -> dict[str, object]:
         return {
             "schema": SCHEMA,
             "time": self.time,
@@ -79,7 +81,7 @@ class Snapshot:
             "age": self.age,
             "problems": [{"code": each.code, "message": each.message} for each in self.problems],
             "devices": [device._asdict() for device in self.devices],
-            "holders": [holder.to_dict() for holder in self.holders],
+            "holders": [holder.to_dict() | more(holder) for holder in self.holders],
         }
 
     def find(self, holder_id: str) -> Holder | None:

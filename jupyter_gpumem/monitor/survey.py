@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..kernel.protocol import Gpu, Status
+from ..kernel.protocol import Gpu, Status, Worker
 from ..machine.attribution.groups import Group, Grouping
 from .snapshot import Holder, Snapshot
 
@@ -27,6 +27,7 @@ class Survey(Snapshot):
         """The GPUs as the kernel with this pid is told about them."""
         children = {each for holder in self.holders if pid in holder.pids for each in holder.pids}
         children.discard(pid)
+        processes = self.grouping.table.processes if self.grouping else {}
         known = not self.stale and all(each.code != "pids-not-ours" for each in self.problems)
         return [
             Gpu(
@@ -37,6 +38,11 @@ class Survey(Snapshot):
                 free=device.free,
                 own=self.sizes[device.uuid].get(pid, 0) if known else None,
                 children=sum(self.sizes[device.uuid].get(child) or 0 for child in children),
+                workers=[
+                    Worker(pid=child, name=processes[child].name, bytes=size)
+                    for child in sorted(children)
+                    if (size := self.sizes[device.uuid].get(child))
+                ],
             )
             for device in self.devices
             if device.uuid and not device.error

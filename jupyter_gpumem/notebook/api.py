@@ -40,15 +40,23 @@ def use(gpus: int | str | Sequence[int | str] | None = None) -> results.Setting:
     return results.setting(local.run("use", gpus=None if gpus is None else str(gpus)))
 
 
-def why() -> results.Explanation:
-    """Split this kernel's GPU memory into parts, and say what releases each."""
-    return results.explanation(local.run("why"))
+def why(name: str | None = None) -> results.Explanation:
+    """Split this kernel's GPU memory into parts, and say what releases each.
+
+    With a variable's name or a path, split that one level down.
+    """
+    if not isinstance(name, (str, type(None))):
+        kind = type(name).__name__
+        del name  # or this error's traceback would keep the very object alive
+        raise ValueError(f'why takes a name, as in why("model"), not a {kind}')
+    return results.explanation(local.run("why", name=name))
 
 
 def free(*names: str, all: bool = False) -> results.Release:
     """Release caches, garbage and what an out-of-memory error pins.
 
-    The variables that are named are deleted. With `all`, the traceback and the outputs that
+    What is named is deleted: a variable, or a path that `why` prints.
+    With `all`, the traceback and the outputs that
     hold GPU memory go too.
     """
     if wrong := [type(name).__name__ for name in names if not isinstance(name, str)]:

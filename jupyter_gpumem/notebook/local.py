@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 
 from ..actions import policy
+from ..diagnosis.latest import Diagnoses
 from ..kernel import faults
 from ..kernel import session as sessions
-from ..kernel.commands import Result
+from ..kernel.commands import COMMANDS, Result
 from ..kernel.compat import current_status
-from ..kernel.protocol import Gpu
+from ..kernel.protocol import Cause, Gpu
 from ..machine.readings import Viewer
 from ..monitor.monitor import Monitor
 from . import results
 
 _monitor: Monitor | None = None
+diagnoses = Diagnoses()
 
 
 def session() -> sessions.Session:
@@ -41,6 +43,16 @@ def read_gpus(*, thorough: bool = True) -> list[Gpu]:
     return []
 
 
+def causes() -> list[Cause]:
+    """Those of this kernel's latest out-of-memory error."""
+    if current_status(session().status())["failure"]:
+        with faults.contained("diagnosing an out-of-memory error"):
+            survey = monitor().snapshot()
+            return diagnoses.causes(survey, next(each for each in survey.holders if each.current))
+    return []
+
+
 def run(name: str, /, **arguments: object) -> Result:
     """Run a command of the table in this kernel."""
-    return session().run(name, read_gpus, arguments)
+    result = session().run(name, read_gpus, arguments)
+    return {**result, "causes": causes()} if COMMANDS[name].with_causes else result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import sys
+import re
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -14,6 +14,7 @@ from traitlets import Bool
 
 from ..kernel import session
 from ..kernel.commands import COMMANDS
+from ..kernel.compat import current_status
 from ..kernel.shell import CellResult
 
 
@@ -35,7 +36,10 @@ def _help() -> str:
 class GpumemMagics(Magics):
     shell: Any
     hints = Bool(True, help="Explain an out-of-memory error under its traceback.").tag(config=True)
-    _known_error = 0  # the id of the last error shown, which must not be kept alive
+    autofree = Bool(
+        False, help="Drop an out-of-memory traceback before the next cell, unless that is %debug."
+    ).tag(config=True)
+    _freed = 0.0  # the time of the last error whose traceback was dropped
 
     @no_var_expand
     @line_cell_magic
@@ -73,21 +77,21 @@ class GpumemMagics(Magics):
         result = eval(value, shell.user_global_ns, shell.user_ns)
         return None if shell.displayhook.semicolon_at_end_of_expression(source) else result
 
-    def note_failure(self) -> None:
-        self._known_error = id(getattr(sys, "last_value", None))
+    def free_traceback(self, cell: str) -> None:
+        facts = self.autofree and current_status(session.current()[0].status())["failure"]
+        if facts and facts["time"] != self._freed and not re.match(r"\s*%*debug\b", cell):
+            from . import api
+
+            self._freed = facts["time"]
+            api.free()
 
     def explain_failure(self, result: CellResult | None) -> None:
-        error = result.error_in_exec if result else None
-        shown = getattr(sys, "last_value", None)
-        if error is None and id(shown) != self._known_error:
-            error = shown  # %run shows a script's error without failing the cell
-        self.note_failure()
-        if error is None or not self.hints:
-            return
-        if shortage := session.current()[0].shortage(error):
+        # A session of release 0.1.0 takes no facts.
+        facts = getattr(session.current()[0], "current_failure", None)
+        if facts and self.hints:
             from .hints import hint
 
-            print(hint(shortage))
+            print(hint(facts))
 
 
 def load(shell: InteractiveShell) -> None:
@@ -95,8 +99,7 @@ def load(shell: InteractiveShell) -> None:
     cells = session.current()[0].cells
     magics = GpumemMagics(shell)
     shell.register_magics(magics)
-    magics.note_failure()
-    cells.before.append(magics.note_failure)
+    cells.before.append(magics.free_traceback)
     cells.after.append(magics.explain_failure)
 
 
@@ -105,8 +108,9 @@ def unload(shell: Any) -> None:
     magics = shell.magics_manager.registry.pop(GpumemMagics.__name__, None)
     if magics is not None:
         cells = session.current()[0].cells
-        cells.before.remove(magics.note_failure)
+        cells.before.remove(magics.free_traceback)
         cells.after.remove(magics.explain_failure)
         shell.configurables.remove(magics)
+        shell.magics_manager.lazy_magics.pop("gpumem", None)
         for table in shell.magics_manager.magics.values():
             table.pop("gpumem", None)

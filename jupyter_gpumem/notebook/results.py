@@ -7,20 +7,24 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, TypeVar
 
 from ..kernel.commands import Result
-from ..kernel.protocol import PartKind, State
+from ..kernel.protocol import CauseCode, State
 from ..kernel.sizes import format_bytes
 from ..monitor import snapshot
 from ..render import html, text
+from ..render.explanation import Part, section
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 T = TypeVar("T", bound="DataclassInstance")
+_MOST_KEPT = 5
 
 
 def _pick(cls: type[T], data: Result, **converted: object) -> T:
-    """A result from plain data, which a newer kernel may have given more keys."""
-    return cls(**{field.name: data[field.name] for field in fields(cls)} | converted)
+    """A result from plain data, which another release may have given more keys or fewer."""
+    return cls(
+        **{each.name: data[each.name] for each in fields(cls) if each.name in data} | converted
+    )
 
 
 class Snapshot(snapshot.Snapshot):
@@ -58,12 +62,12 @@ def setting(result: Result) -> Setting:
 
 
 @dataclass(frozen=True)
-class Part:
-    kind: PartKind
-    label: str
+class Cause:
+    code: CauseCode
     bytes: int
-    detail: str
+    message: str
     remedy: str
+    loses: str
 
 
 @dataclass(frozen=True)
@@ -72,31 +76,26 @@ class Breakdown:
     index: int | None
     bytes: int | None
     parts: list[Part]
+    ordinal: int | None = None  # CUDA's number
+
+    @property
+    def _title(self) -> str:
+        if self.index is None:
+            return self.uuid
+        renumbered = self.ordinal not in (None, self.index)
+        return f"GPU {self.index}" + (f" (cuda:{self.ordinal} here)" if renumbered else "")
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     devices: list[Breakdown]
     notes: list[str]
+    causes: list[Cause]  # of the latest out-of-memory error
+    name: str | None = None
 
     def _sections(self) -> list[text.Section]:
-        return [
-            text.Section(
-                title=device.uuid if device.index is None else f"GPU {device.index}",
-                summary=f"this kernel holds {format_bytes(device.bytes)}" if device.bytes else "",
-                rows=[
-                    text.Row(
-                        name=part.label,
-                        amount=format_bytes(part.bytes),
-                        details=part.detail or f"To release: {part.remedy}",
-                        remarks=(f"To release: {part.remedy}",) if part.detail else (),
-                        share=part.bytes / device.bytes if device.bytes else None,
-                    )
-                    for part in device.parts
-                ],
-            )
-            for device in self.devices
-        ]
+        holder = self.name or "this kernel"
+        return [section(each._title, holder, each.bytes, each.parts) for each in self.devices]
 
     def __repr__(self) -> str:
         return text.table([], self._sections(), self.notes)
@@ -110,7 +109,12 @@ def explanation(result: Result) -> Explanation:
         _pick(Breakdown, device, parts=[_pick(Part, part) for part in device["parts"]])
         for device in result["devices"]
     ]
-    return _pick(Explanation, result, devices=devices)
+    return _pick(
+        Explanation,
+        result,
+        devices=devices,
+        causes=[_pick(Cause, each) for each in result["causes"]],
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,6 +129,9 @@ class Release:
     def __repr__(self) -> str:
         title = "Kept, as each may be the only copy of a result. `%gpumem free --all` drops them:"
         rows = [text.Row(label, format_bytes(size), "") for label, size in self.kept.items()]
+        if len(rows) > _MOST_KEPT + 1:
+            rest = format_bytes(sum(list(self.kept.values())[_MOST_KEPT:]))
+            rows[_MOST_KEPT:] = [text.Row(f"{len(rows) - _MOST_KEPT:,} more", rest, "")]
         lines = [self.message, *self.notes]
         if self.held and not (self.freed or rows or self.needs_restart):
             lines.append("`%gpumem why` says what holds it.")

@@ -47,7 +47,7 @@ class _Feed:
             return
         self._widgets.add(widget)
         if self._thread is None:
-            cells.before.append(self._wake.set)
+            cells.before.append(lambda _: self._wake.set())
             self._wake.set()
             self._thread = start_thread("gpumem-widget", self._push)
 
@@ -106,7 +106,9 @@ class Watch(anywidget.AnyWidget):
 
 
 def _take_snapshot(*, thorough: bool = False) -> dict[str, object]:
-    return anonymous(policy.offer(local.monitor().snapshot(thorough=thorough), _CALLER)).to_dict()
+    survey = local.monitor().snapshot(thorough=thorough)
+    snapshot = anonymous(policy.offer(survey, _CALLER))
+    return snapshot.to_dict(lambda holder: local.diagnoses.for_the_panel(survey, holder))
 
 
 def _act(holder_id: str, action: str, body: dict[str, object]) -> Answer:

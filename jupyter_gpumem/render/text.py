@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..kernel.sizes import format_bytes
@@ -19,12 +19,14 @@ class Row(NamedTuple):
     remarks: tuple[str, ...] = ()
     share: float | None = None  # of the GPU
     current: bool = False
+    code: tuple[str, ...] = ()  # lines to paste
 
 
 class Section(NamedTuple):
     title: str
     summary: str
     rows: list[Row]
+    bar: Mapping[str, int] = {}  # the bytes of each segment of a stacked bar
 
 
 def printable(text: str) -> str:
@@ -144,12 +146,16 @@ def table(leading: Sequence[str], parts: Sequence[Section], trailing: Sequence[s
     lines = list(leading)
     for section in parts:
         lines.append(f"{section.title}  {section.summary}")
+        if section.bar:
+            lines.append(
+                "  " + " | ".join(f"{name} {format_bytes(n)}" for name, n in section.bar.items())
+            )
         for row in section.rows:
             name = printable(row.name)
             padding = " " * (name_width - _width(name))
             mark = "*" if row.current else " "
             lines.append(f"{mark} {name}{padding}  {row.amount:>{amount_width}}  {row.details}")
-            lines += (f"      {remark}" for remark in row.remarks)
+            lines += (f"      {remark}" for remark in (*row.remarks, *row.code))
     return "\n".join(printable(line).rstrip() for line in (*lines, *trailing))
 
 

@@ -11,6 +11,7 @@ from jupyter_server.extension.application import ExtensionApp
 from traitlets import Any as Anything
 from traitlets import Bool, Float
 
+from ..diagnosis.latest import Diagnoses
 from ..kernel.frameworks import PREALLOCATING
 from ..kernel.sizes import parse_limit
 from ..machine.readings import Problem, Viewer
@@ -72,7 +73,9 @@ class GpumemApp(ExtensionApp):
         )
         self.kernels = ManagedKernels(server, self._attacher, monitor, log, defaults.limit)
         actions = Actions(server, self.kernels)
-        self._panel = handlers.Panel(actions, self.problems, self.read_only, self.hide_other_users)
+        self._panel = handlers.Panel(
+            actions, Diagnoses(), self.problems, self.read_only, self.hide_other_users
+        )
         self._idle = IdlePolicy(actions, self.idle_release_minutes * 60, log)
         self._gauges = Gauges(monitor) if self.metrics else None
         server.io_loop.add_callback(self._start_ticking)

@@ -12,10 +12,11 @@ from tornado import web
 
 from ..actions import policy
 from ..actions.stop import RefusedError
+from ..diagnosis.latest import Diagnoses
 from ..kernel.commands import COMMANDS, Permission
 from ..kernel.protocol import refused
 from ..machine.readings import Problem
-from ..monitor.snapshot import anonymous
+from ..monitor.snapshot import Holder, anonymous
 from .actions import Actions
 
 _FRESH_WAIT_SECONDS = 5.0
@@ -26,6 +27,7 @@ class Panel(NamedTuple):
     """What the routes work with."""
 
     actions: Actions
+    diagnoses: Diagnoses
     problems: tuple[Problem, ...]  # with the server's settings
     read_only: bool
     hide_other_users: bool
@@ -79,16 +81,20 @@ class _Handler(APIHandler):
             await self.kernels.attacher.attached(holder.kernel_id)
             survey = await self.kernels.snapshot(fresh=True)
             holder = survey.find(holder_id) or holder
-        if reason := policy.refusal(survey, holder, caller, name):
+        if reason := policy.refusal(survey, holder, caller, name, arguments):
             raise _Refusal(403, reason)
         try:
             answer = await self.panel.actions.run(holder, command, arguments)
         except RefusedError as error:
             raise _Refusal(409, str(error)) from None
+        if command.with_causes and answer["status"] == "done":
+            answer = answer | {"causes": self.panel.diagnoses.causes(survey, holder)}
         self.set_status({"done": 200, "queued": 202, "refused": 422}[answer["status"]])
         self.finish(answer)
 
     def body(self) -> dict[str, object]:
+        if self.request.method == "GET":
+            return {name: self.get_argument(name) for name in self.request.query_arguments}
         if len(self.request.body) > _LARGEST_BODY:
             raise ValueError("the body is too long")
         try:
@@ -113,11 +119,15 @@ class SnapshotHandler(_Handler):
         if self.panel.hide_other_users:
             snapshot = anonymous(snapshot)
         deferred = self.panel.actions.deferred(snapshot)
-        holders = [
-            each.to_dict() | {"deferred": deferred.get(each.id)} for each in snapshot.holders
-        ]
+
+        def more(holder: Holder) -> dict[str, object]:
+            shown = self.panel.diagnoses.for_the_panel(survey, holder)
+            if "why" not in holder.actions:  # the causes name variables, as why does
+                shown["failure"] = None
+            return {**shown, "deferred": deferred.get(holder.id)}
+
         self.set_header("Cache-Control", "no-store")
-        self.finish(replace(snapshot, holders=()).to_dict() | {"holders": holders})
+        self.finish(snapshot.to_dict(more))
 
 
 class QueryHandler(_Handler):

@@ -1,10 +1,11 @@
-import { count, formatBytes, formatPids } from './format';
+import { count, fewest, formatBytes, formatPids } from './format';
 import type { Store } from './store';
-import type { Action, Answer, Holder, Snapshot } from './types';
+import type { Action, Answer, Holder, Remedy, Snapshot } from './types';
 
 export interface Question {
   title: string;
   items: { name: string; facts: string }[];
+  code?: string;
   consequences: string[];
   accept: string;
 }
@@ -55,14 +56,53 @@ export class Actions {
     if (!kept?.length) return;
     const confirmed = await this.host.confirm({
       title: `Drop these from ${holder.name}?`,
-      items: kept.map(({ label, bytes }) => ({ name: label, facts: formatBytes(bytes) })),
+      items: fewest(kept, 12).map(({ label, bytes }) => ({
+        name: label,
+        facts: formatBytes(bytes),
+      })),
       consequences: ['Each may be the only copy of a result. Your variables stay.'],
       accept: 'Drop',
     });
     if (confirmed) await this.run(holder, 'free', { all: true });
   }
 
-  async end(shown: Holder, action: 'stop' | 'restart'): Promise<void> {
+  /** The holder that a remedy's button acts on, if this user may press it. */
+  target(holder: Holder, { button }: Remedy): Holder | undefined {
+    const found = this.store.snapshot?.holders.find(
+      each => each.id === (button?.holder ?? holder.id),
+    );
+    return button && found?.actions.includes(button.command) ? found : undefined;
+  }
+
+  async apply(holder: Holder, remedy: Remedy, what?: Question['items'][number]): Promise<void> {
+    const target = this.target(holder, remedy);
+    if (!target || !remedy.button) return;
+    const { command, body } = remedy.button;
+    if (command === 'stop') return this.end(target, command);
+    if (command === 'restart')
+      return this.end(target, command, `Then run this first: ${remedy.remedy.split('  #')[0]}`);
+    if (command === 'free' && (body.names?.length || body.all || remedy.loses)) {
+      const confirmed = await this.host.confirm({
+        title: `Release memory in ${target.name}?`,
+        items: what ? [what] : [],
+        code: remedy.remedy.split('  #')[0],
+        consequences: [remedy.loses ? `You lose ${remedy.loses}.` : 'Nothing is lost.'],
+        accept: 'Release',
+      });
+      if (!confirmed) return;
+      // A cell may have given these names other values while the question was open.
+      await this.store.refresh(true);
+      if (this.target(holder, remedy)?.changes !== target.changes) {
+        return this.announce({
+          status: 'refused',
+          message: 'A cell has run since you were asked, so nothing was released.',
+        });
+      }
+    }
+    await this.run(target, command, body);
+  }
+
+  async end(shown: Holder, action: 'stop' | 'restart', advice = ''): Promise<void> {
     await this.store.refresh(true); // so that the question names the processes of this moment
     const holder = this.store.snapshot?.holders.find(each => each.id === shown.id);
     if (!holder) return this.announce({ status: 'refused', message: `${shown.name} is gone.` });
@@ -76,6 +116,7 @@ export class Actions {
         holder.state === 'busy' ? 'It is busy.' : '',
         holder.kind === 'kernel' ? 'All its variables will be lost.' : 'Unsaved work will be lost.',
         detached.length ? `What it has detached (${formatPids(detached)}) will remain.` : '',
+        advice,
       ].filter(Boolean),
       accept: verb,
     });

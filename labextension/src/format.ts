@@ -1,4 +1,4 @@
-import type { Device, Holder } from './types';
+import type { Device, Holder, Remedy } from './types';
 
 const KIB = 1024;
 const MIB = KIB * KIB;
@@ -38,4 +38,20 @@ export function count(amount: number, noun: string): string {
 /** The share of a GPU that can be allocated and has been. */
 export function fullness({ used, free }: Device): number | null {
   return used === null || free === null || used + free === 0 ? null : used / (used + free);
+}
+
+/** A remedy's button says what it does, and ends in an ellipsis if it asks first. */
+export function remedyLabel({ button, loses }: Remedy): string {
+  if (button?.command === 'limit') return `Limit to ${button.body.limit}`;
+  if (button?.command === 'free') {
+    return button.body.names?.length || button.body.all ? 'Release…' : loses ? 'Free…' : 'Free';
+  }
+  return button?.command === 'stop' ? 'Stop it…' : 'Restart…';
+}
+
+/** The first few, and the rest as one. */
+export function fewest<T extends { label: string; bytes: number }>(items: T[], most: number) {
+  const rest = items.length > most + 1 ? items.slice(most) : [];
+  const bytes = rest.reduce((sum, each) => sum + each.bytes, 0);
+  return rest.length ? [...items.slice(0, most), { label: `${rest.length} more`, bytes }] : items;
 }

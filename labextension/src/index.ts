@@ -52,7 +52,7 @@ function activate(
   addCommands(app, palette, services, show);
 
   const item = new StatusItem(show);
-  const alerts = new Alerts(show);
+  const alerts = new Alerts(services.actions, show);
   statusBar?.registerStatusItem(ID, { item, align: 'left', rank: 3 });
   notebooks.widgetAdded.connect((_, panel) => renderWatchOutputs(panel.content.rendermime));
 

@@ -48,7 +48,29 @@ export interface Holder {
   detached_pids: number[];
   foreign: boolean;
   current: boolean;
+  /** Its out-of-memory error, until it runs another cell or is freed. */
+  failure?: { time: number; causes: Cause[] } | null;
+  /** It differs after each cell. */
+  changes?: number | null;
   deferred?: (Answer & { action: Action; time: number }) | null;
+}
+
+export interface Remedy {
+  /** Lines to paste. */
+  remedy: string;
+  loses: string;
+  /** The same as a request, to this holder unless another is named. */
+  button: {
+    command: 'free' | 'limit' | 'restart' | 'stop';
+    holder: string | null;
+    body: { names?: string[]; all?: boolean; limit?: string };
+  } | null;
+}
+
+export interface Cause extends Remedy {
+  code: string;
+  bytes: number;
+  message: string;
 }
 
 export interface Snapshot {
@@ -61,12 +83,20 @@ export interface Snapshot {
   holders: Holder[];
 }
 
-export interface Part {
-  kind: 'variable' | 'traceback' | 'output' | 'unreachable' | 'cache' | 'children' | 'context';
+export interface Part extends Remedy {
+  kind:
+    | 'variable'
+    | 'library'
+    | 'traceback'
+    | 'output'
+    | 'unreachable'
+    | 'cache'
+    | 'children'
+    | 'context';
   label: string;
   bytes: number;
   detail: string;
-  remedy: string;
+  role: 'weights' | 'gradients' | 'optimizer' | 'activations' | 'hooks' | null;
 }
 
 export interface Answer {
@@ -77,8 +107,16 @@ export interface Answer {
   notes?: string[];
   kept?: { label: string; bytes: number }[];
   needs_restart?: boolean;
+  name?: string | null;
+  causes?: Cause[];
   held?: number | null;
-  devices?: { uuid: string; index: number | null; bytes: number | null; parts: Part[] }[];
+  devices?: {
+    uuid: string;
+    index: number | null;
+    ordinal: number | null;
+    bytes: number | null;
+    parts: Part[];
+  }[];
   summary?: string;
   bytes?: number | null;
   states?: { name: string; state: string; reason: string }[];

@@ -17,13 +17,14 @@ SOURCES = {
     for path in (ROOT / PACKAGE).rglob("*.py")
 }
 VIEWS = {"kernel", "machine"}
-SHARED = VIEWS | {"monitor", "render", "actions", "doctor"}
+SHARED = VIEWS | {"monitor", "render", "actions", "diagnosis", "doctor"}
 MAY_IMPORT = {
     "kernel": set(),
     "machine": set(),
     "monitor": VIEWS,
     "render": VIEWS | {"monitor"},
     "actions": VIEWS | {"monitor", "render"},
+    "diagnosis": VIEWS | {"monitor", "render"},
     "doctor.py": VIEWS | {"monitor", "render"},
     "notebook": SHARED,
     "server": SHARED,

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 import jupyter_gpumem as gm
-from jupyter_gpumem.kernel.inspection.search import search
+from jupyter_gpumem.kernel.inspection.search import search_session, searching
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,7 @@ x = Trap(); x.held = take(64); calls.clear()""")
 
 def test_a_search_that_runs_out_of_time_names_what_it_skipped(notebook):
     notebook.run("first = take(1)\nhuge = [[] for _ in range(300_000)] + [take(2)]")
-    findings = search(notebook.shell, [notebook.adapter], seconds=0)
-    assert [root.name for root in findings.roots] == ["first"]
-    assert "huge" in findings.skipped
+    with searching(notebook.shell, [notebook.adapter], seconds=0) as search:
+        search_session(search)
+        assert [root.name for root in search.roots] == ["first"]
+        assert "huge" in search.skipped

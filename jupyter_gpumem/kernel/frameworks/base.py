@@ -8,12 +8,13 @@ import os
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import cuda, faults
-from ..protocol import Counters, FrameworkState, State
+from ..introspect import error_text
+from ..protocol import Counters, FrameworkState, Role, State
 from ..sizes import Limit
 from .imports import after_import
 
@@ -38,7 +39,34 @@ class Block(NamedTuple):
     key: Hashable  # equal for arrays that share the memory
     bytes: int
     viewed: int  # how much of it this array spans
-    has_graph: bool = False
+    role: Role | None = None  # if the array itself shows it
+
+
+class Segment(NamedTuple):
+    """A piece of a cache that can only go back to the driver as a whole."""
+
+    free: int
+    used: int
+    addresses: list[int]  # of its live blocks
+
+
+class Figures(NamedTuple):
+    """What an out-of-memory error says about the moment at which it was raised."""
+
+    requested: int | None = None
+    ordinal: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    cached: int | None = None
+    cap: int | None = None
+
+
+def size_in(text: str, pattern: str) -> int | None:
+    """The size where a pattern has {}, as in 2.00 GiB, 1,024 bytes or 1.500000GB."""
+    match = re.search(pattern.format(r"(\d[\d,]*(?:\.\d+)?) ?(?:bytes|([KMGT]?)i?B)"), text)
+    if match is None:
+        return None
+    return int(float(match[1].replace(",", "")) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 class Build(NamedTuple):
@@ -63,6 +91,9 @@ class Framework(ABC):
     libraries: tuple[str, ...] = ()
     growth_variable: GrowthVariable | None = None
     keeps_pool = False
+    copy_call: str | None = None  # gives a view a storage of its own
+    defragment = ""  # the line that prevents fragmentation in a new kernel
+    uncap = "%gpumem limit 1"  # the line that lifts a cap which is not ours
 
     def __init__(self) -> None:
         self.wanted = Wanted()
@@ -209,6 +240,38 @@ class Framework(ABC):
     def release(self, device: cuda.Device) -> None:  # noqa: B027 (optional)
         """Give cached memory back to the driver. Only once started, and only between cells."""
 
+    def segments(self, device: cuda.Device) -> list[Segment]:
+        """Those that are partly free."""
+        return []
+
+    def figures(self, error: BaseException) -> Figures:
+        return Figures(size_in(error_text(error) or str(error), "allocat(?:e|ing) {}"))
+
+    def own_cap(self, device: cuda.Device) -> int | None:
+        """The share that the framework has given itself."""
+        return None
+
+    def is_capped_by_us(self, device: cuda.Device, cap: int | None) -> bool:
+        limit = self.wanted.limit
+        return bool(limit and cap and cap >= 0.99 * limit.bytes_of(device.total))
+
+    def inspecting(self) -> contextlib.AbstractContextManager[object]:
+        """Keeps the user's code from running while `block_reader`'s function is used."""
+        return contextlib.nullcontext()
+
+    def block_reader(self) -> Callable[[object], list[Block]]:
+        """`blocks`, which an adapter can make faster for many arrays."""
+        return lambda array: list(self.blocks(array))
+
+    def has_graph(self, array: object) -> bool:
+        return False
+
+    def can_detach(self, array: object) -> bool:
+        return False
+
+    def detach(self, array: object) -> None:  # noqa: B027 (optional)
+        """Drop an array's autograd graph, and keep its values."""
+
     def graph(self, array: object, visited: dict[int, object]) -> Iterator[object]:
         """What an array's autograd graph keeps alive. Its nodes go into `visited`."""
         return iter(())
@@ -230,9 +293,9 @@ class Framework(ABC):
     @abstractmethod
     def array_types(self) -> tuple[type, ...]: ...
 
-    @abstractmethod
     def blocks(self, array: object) -> Iterable[Block]:
         """The GPU memory behind an array, found without running a subclass's code."""
+        raise NotImplementedError
 
     @abstractmethod
     def is_out_of_memory(self, error: BaseException) -> bool: ...

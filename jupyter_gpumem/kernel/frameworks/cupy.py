@@ -25,6 +25,8 @@ class CuPy(Framework):
     package = "cupy"
     distribution = "cupy-cuda12x or cupy-cuda13x"
     trial = "import cupy; cupy.empty(1024)"
+    copy_call = "copy()"
+    uncap = "import cupy; cupy.get_default_memory_pool().set_limit(size=0)"
 
     def __init__(self) -> None:
         super().__init__()

@@ -120,20 +120,27 @@ class Jax(FixedAtStart):
             return f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} chooses an allocator that ignores caps"
         return None
 
-    def _counters(self, device: cuda.Device) -> Counters | None:
+    def _stats(self, device: cuda.Device) -> dict[str, int] | None:
         backend = sys.modules[_BRIDGE]._backends.get("cuda")
-        for gpu in backend.local_devices() if backend else ():
-            if gpu.local_hardware_id == device.ordinal:
-                stats = gpu.memory_stats()
-                return Counters(
-                    allocated=stats["bytes_in_use"],
-                    cached=stats["pool_bytes"] - stats["bytes_in_use"],
-                    peak=stats["peak_bytes_in_use"],
-                    limit=stats["bytes_limit"]
-                    if self.given.limit and (self._exported or self._was_read)
-                    else None,
-                )
-        return None
+        gpus = backend.local_devices() if backend else ()
+        return next(
+            (gpu.memory_stats() for gpu in gpus if gpu.local_hardware_id == device.ordinal), None
+        )
+
+    def _counters(self, device: cuda.Device) -> Counters | None:
+        stats = self._stats(device)
+        if stats is None:
+            return None
+        is_ours = self.given.limit and (self._exported or self._was_read)
+        return Counters(
+            allocated=stats["bytes_in_use"],
+            cached=stats["pool_bytes"] - stats["bytes_in_use"],
+            peak=stats["peak_bytes_in_use"],
+            limit=stats["bytes_limit"] if is_ours else None,
+        )
+
+    def own_cap(self, device: cuda.Device) -> int | None:
+        return (self._stats(device) or {}).get("bytes_limit")
 
     def array_types(self) -> tuple[type, ...]:
         return (sys.modules["jax._src.array"].ArrayImpl,)

@@ -23,6 +23,7 @@ class Paddle(FixedAtStart):
     package = "paddle"
     distribution = "paddlepaddle-gpu"
     trial = "import paddle; paddle.set_device('gpu'); paddle.empty([1024])"
+    copy_call = "clone()"
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,8 +94,14 @@ class Paddle(FixedAtStart):
         if place.is_gpu_place() and tensor._is_initialized(array):
             offset = tensor._offset(array)
             viewed = tensor._numel(array) * tensor.element_size(array)
-            start, has_graph = tensor.data_ptr(array) - offset, not tensor.is_leaf.__get__(array)
-            yield Block(place.gpu_device_id(), start, offset + viewed, viewed, has_graph)
+            start, is_leaf = tensor.data_ptr(array) - offset, tensor.is_leaf.__get__(array)
+            yield Block(
+                place.gpu_device_id(),
+                start,
+                offset + viewed,
+                viewed,
+                None if is_leaf else "activations",
+            )
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, MemoryError) and "Out of memory error on GPU" in error_text(error)

@@ -22,7 +22,7 @@ from .. import cuda, faults
 from ..introspect import inherited
 from ..protocol import Counters, State
 from ..sizes import MIB, Limit
-from .base import Block, Build, FixedAtStart, GrowthVariable, first_match
+from .base import Block, Build, Figures, FixedAtStart, GrowthVariable, first_match, size_in
 
 _CONTEXT = "tensorflow.python.eager.context"
 _SESSION = "tensorflow.python.client.session"
@@ -256,6 +256,14 @@ class TensorFlow(FixedAtStart):
             unwrap = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
             return ctypes.c_void_p.from_address(unwrap(capsule, b"dltensor")).value
         return None
+
+    def figures(self, error: BaseException) -> Figures:
+        text = inherited(self.module.errors.OpError, "message", error)
+        match = re.search(r"tensor with shape\[([\d,]*)\] and type (\w+)", text)
+        if match is None:
+            return Figures(size_in(text, "allocat(?:e|ing) {}"))
+        count = math.prod(int(each) for each in match[1].split(",") if each)
+        return Figures(count * self.module.as_dtype(match[2]).size)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         errors = self.module.errors

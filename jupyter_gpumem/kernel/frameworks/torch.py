@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from .. import cuda, faults
 from ..introspect import error_text, inherited
 from ..protocol import Counters, State
-from . import autograd
-from .base import Block, Build, Framework, first_match
+from . import autograd, torch_tensors
+from .base import Block, Build, Figures, Framework, Segment, first_match, size_in
 from .imports import after_import
 from .torch_pools import CustomPools
 
 _NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
-_SPARSE_PARTS = {
-    "torch.sparse_coo": ("_indices", "_values"),
-    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
-    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
-}
 
 
 class PyTorch(Framework):
@@ -34,6 +28,9 @@ class PyTorch(Framework):
     package = "torch"
     distribution = "the CUDA build of torch"
     trial = "import torch; torch.empty(1024, device='cuda')"
+    copy_call = "clone()"
+    defragment = "%env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    uncap = "import torch; torch.cuda.set_per_process_memory_fraction(1.0)"
 
     def __init__(self) -> None:
         super().__init__()
@@ -198,30 +195,49 @@ class PyTorch(Framework):
     def array_types(self) -> tuple[type, ...]:
         return (self.module.Tensor,)
 
-    def blocks(self, array: object) -> Iterable[Block]:
-        with getattr(self.module._C, "DisableTorchFunction", contextlib.nullcontext)():
-            return list(self._blocks(array))
+    def inspecting(self) -> contextlib.AbstractContextManager[object]:
+        return getattr(self.module._C, "DisableTorchFunction", contextlib.nullcontext)()
+
+    def block_reader(self) -> Callable[[object], list[Block]]:
+        return torch_tensors.block_reader(self.module)
+
+    def has_graph(self, array: object) -> bool:
+        return not inherited(self.module.Tensor, "is_leaf", array)
+
+    def can_detach(self, array: object) -> bool:
+        return not inherited(self.module.Tensor, "_is_view", array)()
+
+    def detach(self, array: object) -> None:
+        inherited(self.module.Tensor, "detach_", array)()
 
     def graph(self, array: object, visited: dict[int, object]) -> Iterator[object]:
         return autograd.kept_by(array, visited)
 
-    def _blocks(self, tensor: object) -> Iterable[Block]:
-        def read(name: str) -> Any:
-            return inherited(self.module.Tensor, name, tensor)
+    def segments(self, device: cuda.Device) -> list[Segment]:
+        found = []
+        with faults.contained("reading PyTorch's segments"), self._pools.reading() as safe:
+            for segment in self.module.cuda.memory_snapshot() if safe else ():
+                free = segment["total_size"] - segment["active_size"]
+                if segment["device"] == device.ordinal and free and segment["active_size"]:
+                    sizes = (block["size"] for block in segment["blocks"])
+                    starts = itertools.accumulate(sizes, initial=segment["address"])
+                    live = [
+                        a for a, b in zip(starts, segment["blocks"]) if b["state"] != "inactive"
+                    ]
+                    found.append(Segment(free, segment["active_size"], live))
+        return found
 
-        if not read("is_cuda"):
-            return
-        if parts := _SPARSE_PARTS.get(str(read("layout"))):
-            for part in parts:
-                yield from self._blocks(read(part)())
-            return
-        storage, is_leaf = read("untyped_storage")(), read("is_leaf")
-        if storage.device.type != "cuda":  # a FakeTensor only pretends to have memory there
-            return
-        viewed = read("numel")() * read("element_size")()
-        yield Block(read("device").index, storage.data_ptr(), storage.nbytes(), viewed, not is_leaf)
-        if is_leaf and (gradient := read("grad")) is not None:
-            yield from self._blocks(gradient)
+    def figures(self, error: BaseException) -> Figures:
+        text = error_text(error)
+        ordinal = re.search(r"GPU (\d+) has", text)
+        return Figures(
+            requested=size_in(text, "Tried to allocate {}"),
+            ordinal=int(ordinal[1]) if ordinal else None,
+            free=size_in(text, "of which {} is free"),
+            allocated=size_in(text, "{} is allocated by PyTorch"),
+            cached=size_in(text, "{} is reserved by PyTorch but unallocated"),
+            cap=size_in(text, "{} allowed"),
+        )
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         if isinstance(error, self.module.cuda.OutOfMemoryError):

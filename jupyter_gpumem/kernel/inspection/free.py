@@ -1,45 +1,28 @@
 """Letting go of memory without losing work.
 
 Each step that touches the user's objects is a function of its own, so that no local variable
-keeps one alive through the collection, or through the traceback of a refusal.
+keeps one alive through the collection.
 """
 
 from __future__ import annotations
 
-import contextlib
-import difflib
 import gc
-import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from .. import introspect
 from ..context import Context
-from ..frameworks import LIBRARIES
 from ..frameworks.base import Framework
 from ..protocol import Kept, Release
+from ..remedies import listed
 from ..shell import Shell
 from ..sizes import MIB, format_bytes
-from . import retained
+from . import elsewhere, removal, retained
+from .errors import out_of_memory
 from .meter import Meter
-from .oom import out_of_memory
-from .search import (
-    BUDGET_SECONDS,
-    OUTPUT,
-    TRACEBACK,
-    VARIABLE,
-    Findings,
-    Key,
-    Root,
-    listed,
-    search,
-)
+from .search import Search, search_session, searching
+from .walk import Key, Root
+from .why import Collected, search_everything, skipped_notes
 
-
-class _Deleted(NamedTuple):
-    name: str
-    sizes: dict[Key, int]
-    reference: weakref.ref[object] | None
+Sizes = dict[Key, int]
 
 
 def trim(context: Context) -> Release:
@@ -47,81 +30,36 @@ def trim(context: Context) -> Release:
 
 
 def free(context: Context, names: Sequence[str] = (), all: bool = False) -> Release:
-    shell = context.shell
-    if mistake := _mistake(shell, names):
-        raise ValueError(f"{mistake}; nothing was changed")
-    # Whoever confirmed `all` had not seen what the cell that ran in between has left.
-    spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
+    if names and context.waited_for_a_cell:
+        raise ValueError("a cell has run since you confirmed, so nothing was changed")
     notes: list[str] = []  # each step adds its note before it drops anything
     try:
-        return _free(context, names, notes, spared if all else None)
+        return _free(context, names, notes, everything=all)
     except KeyboardInterrupt:
-        gone = [name for name in dict.fromkeys(names) if name not in shell.user_ns]
-        done = [f"Deleted {', '.join(gone)}." if gone else "No variable was deleted."]
-        raise KeyboardInterrupt(" ".join(dict.fromkeys(done + notes))) from None
+        raise KeyboardInterrupt(" ".join(notes) or "Nothing was deleted.") from None
 
 
-def _free(
-    context: Context, names: Sequence[str], notes: list[str], spared: set[int] | None
-) -> Release:
-    """With `spared`, all tracebacks and outputs go but those that have one of these ids."""
+def _free(context: Context, names: Sequence[str], notes: list[str], *, everything: bool) -> Release:
     shell, frameworks = context.shell, context.frameworks
+    try:
+        removals = removal.plan(shell, frameworks, names)
+    except ValueError as error:
+        raise ValueError(f"{error}; nothing was changed") from None
+    # Whoever confirmed `all` had not seen what the cell that ran in between has left.
+    spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
     meter = Meter(frameworks, context.read_gpus)
-    _drop_oom_traceback(shell, frameworks, notes)
-    deleted = _delete(shell, frameworks, names) if names else []
-    if deleted:
-        notes.append(f"Deleted {', '.join(each.name for each in deleted)}.")
-    if spared is not None:
+    drop_oom_traceback(shell, frameworks, notes)
+    removed = _remove(shell, frameworks, removals, notes)
+    if everything:
         _drop_history(shell, frameworks, spared, notes)
     gc.collect()
     release = meter.release()
-    remaining = _search(shell, frameworks, always=any(each.sizes for each in deleted))
-    notes += _survivors(shell, frameworks, deleted, remaining, meter.no_longer_in_use())
-    release["notes"] = notes + release["notes"] + remaining.notes()
-    release["kept"] = _kept(remaining)
+    after, release["kept"] = _afterwards(context, removed, meter.no_longer_in_use())
+    release["notes"] = notes + after + release["notes"]
     return release
 
 
-def pinned_by_traceback(context: Context) -> int:
-    """The bytes that only an out-of-memory traceback keeps alive, or 0 if under 1 MiB."""
-    shell, frameworks = context.shell, context.frameworks
-    sizes: dict[Key, int] = {}
-    elsewhere: set[Key] = set()
-    for root in _search(shell, frameworks, seconds=0.5).roots:
-        if root.kind == TRACEBACK and out_of_memory(root.value.error, frameworks):
-            sizes.update((key, block.bytes) for key, block in root.blocks.items())
-        else:
-            elsewhere.update(root.blocks)
-    pinned = sum(size for key, size in sizes.items() if key not in elsewhere)
-    return pinned if pinned >= MIB else 0
-
-
-def _search(
-    shell: Shell,
-    frameworks: list[Framework],
-    *,
-    always: bool = False,
-    seconds: float = BUDGET_SECONDS,
-) -> Findings:
-    """Search the variables only if there is something to compare them with."""
-    if not always and not (hidden := search(shell, frameworks, {}, seconds=seconds)).roots:
-        return hidden
-    return search(shell, frameworks, seconds=seconds)
-
-
-def _mistake(shell: Shell, names: Sequence[str]) -> str | None:
-    known = retained.variables(shell) if names else {}
-    for name in names:
-        if name in known:
-            continue
-        if retained.is_output_name(name):
-            return f"{name} belongs to the output history, which goes with `%gpumem free --all`"
-        close = difflib.get_close_matches(name, list(known)[-1000:], n=1)
-        return f"there is no variable {name!r}" + (f" (did you mean {close[0]}?)" if close else "")
-    return None
-
-
-def _drop_oom_traceback(shell: Shell, frameworks: list[Framework], notes: list[str]) -> None:
+def drop_oom_traceback(shell: Shell, frameworks: list[Framework], notes: list[str]) -> None:
     failures = [each for each in retained.failures(shell) if out_of_memory(each.error, frameworks)]
     if failures:
         notes.append("Dropped the out-of-memory traceback, so %debug for it is gone.")
@@ -129,95 +67,101 @@ def _drop_oom_traceback(shell: Shell, frameworks: list[Framework], notes: list[s
         retained.forget_failure(shell, failure)
 
 
-def _delete(shell: Shell, frameworks: list[Framework], names: Sequence[str]) -> list[_Deleted]:
-    values = {name: shell.user_ns[name] for name in names}
-    roots = search(shell, frameworks, values, hidden=False).roots
-    deleted = []
-    for name, value in values.items():
-        blocks = [root.blocks for root in roots if root.name == name]
-        sizes = {key: block.bytes for each in blocks for key, block in each.items()}
-        reference = None
-        retained.forget_variable(shell, name)
-        if sizes:
-            retained.forget_outputs(shell, [value])
-            with contextlib.suppress(TypeError):
-                reference = weakref.ref(value)
-        deleted.append(_Deleted(name, sizes, reference))
-    return deleted
+def _remove(
+    shell: Shell, frameworks: list[Framework], removals: list[removal.Removal], notes: list[str]
+) -> dict[str, Sizes]:
+    """Apply the removals and use them up. Return the memory that each path had."""
+    sizes: dict[str, Sizes] = {}
+    for each in removals:
+        with searching(shell, frameworks) as search:
+            search.add("variable", each.path, each.value, each.path)
+            search.run()
+            sizes[each.path] = {k: b.bytes for root in search.roots for k, b in root.blocks.items()}
+    if deleted := [each.path for each in removals if not each.note]:
+        notes.append(f"Deleted {', '.join(deleted)}.")
+    notes += (each.note for each in removals if each.note)
+    while removals:
+        each = removals.pop(0)
+        each.apply()
+        if sizes[each.path] and not each.note:
+            retained.forget_outputs(shell, [each.value])
+    return sizes
 
 
-def _unnamed(findings: Findings) -> list[Root]:
+def _unnamed(search: Search) -> list[Root]:
     """The tracebacks and outputs that hold GPU memory which no variable holds."""
-    named = {key for root in findings.roots if root.kind == VARIABLE for key in root.blocks}
-    return [root for root in findings.roots if not named.issuperset(root.blocks)]
+    search_session(search, variables=False)
+    if not any(root.blocks for root in search.roots):
+        return []
+    search.roots.clear()
+    search_session(search)
+    return _alone(search)
+
+
+def _alone(search: Search) -> list[Root]:
+    named = {
+        key for root in search.roots if root.kind in ("variable", "library") for key in root.blocks
+    }
+    kept = (root for root in search.roots if root.kind in ("output", "traceback"))
+    return [
+        root
+        for root in kept
+        if not named.issuperset(root.blocks) and root.label != elsewhere.EARLIER_ERRORS
+    ]
 
 
 def _drop_history(
     shell: Shell, frameworks: list[Framework], spared: set[int], notes: list[str]
 ) -> None:
-    dropped = [
-        root
-        for root in _unnamed(_search(shell, frameworks))
-        if id(root.value.error if root.kind == TRACEBACK else root.value) not in spared
-    ]
-    failures = [root.value for root in dropped if root.kind == TRACEBACK]
+    with searching(shell, frameworks) as search:
+        dropped = [
+            root
+            for root in _unnamed(search)
+            if id(root.value.error if root.kind == "traceback" else root.value) not in spared
+        ]
+    failures = [root.value for root in dropped if root.kind == "traceback"]
     if dropped:
         debug = " %debug for the traceback is gone." if failures else ""
         notes.append(f"Dropped {listed([root.label for root in dropped])}.{debug}")
-    retained.forget_outputs(shell, [root.value for root in dropped if root.kind == OUTPUT])
+    retained.forget_outputs(shell, [root.value for root in dropped if root.kind == "output"])
     for failure in failures:
         retained.forget_failure(shell, failure)
 
 
-def _kept(findings: Findings) -> list[Kept]:
-    """All that `all` would drop. What only shares another's memory is listed with it."""
-    sizes = {root: sum(block.bytes for block in blocks) for root, blocks in findings.owned()}
-    unnamed = _unnamed(findings)
-    labels = {root: [root.label] for root in unnamed if root in sizes}
-    for root in unnamed:
-        if root not in sizes:
-            owner = next(each for each in labels if not root.blocks.keys().isdisjoint(each.blocks))
-            labels[owner].append(root.label)
+def _afterwards(
+    context: Context, removed: dict[str, Sizes], released: int
+) -> tuple[list[str], list[Kept]]:
+    """Who still holds what was removed, and what only `all` would drop."""
+    expected = sum({key: size for each in removed.values() for key, size in each.items()}.values())
+    with searching(context.shell, context.frameworks) as search:
+        if expected - released < MIB and released >= MIB:
+            return [], _kept(_unnamed(search))
+        search_everything(search, context.frameworks, 0.5)
+        loose = (root for root in search.roots if root.kind == "unreachable")
+        context.shared.get(Collected).survivors = {key for root in loose for key in root.blocks}
+        notes = []
+        for path, sizes in removed.items():
+            holders = [root for root in search.roots if not sizes.keys().isdisjoint(root.blocks)]
+            labels = [root.label for root in holders if root.kind != "unreachable"]
+            if labels:
+                notes.append(
+                    f"Memory of {path} is still held by {listed([*dict.fromkeys(labels)])}."
+                )
+        if expected - released >= MIB and not notes:
+            notes.append(f"{format_bytes(expected - released)} of that is still held by a library.")
+        return notes + skipped_notes(search), _kept(_alone(search))
+
+
+def _kept(roots: list[Root]) -> list[Kept]:
+    """What only shares another's memory is listed with it. Outputs come before tracebacks."""
+    owners: dict[Key, Root] = {}
+    labels: dict[Root, list[str]] = {}
+    sizes: dict[Root, int] = {}
+    for root in sorted(roots, key=lambda each: each.kind):
+        fresh = {key: block.bytes for key, block in root.blocks.items() if key not in owners}
+        owners.update(dict.fromkeys(fresh, root))
+        owner = root if fresh else owners[next(iter(root.blocks))]
+        labels.setdefault(owner, []).append(root.label)
+        sizes.setdefault(owner, sum(fresh.values()))
     kept = [Kept(label=listed(labels[root]), bytes=sizes[root]) for root in labels]
     return sorted(kept, key=lambda each: -each["bytes"])
-
-
-def _survivors(
-    shell: Shell,
-    frameworks: list[Framework],
-    deleted: list[_Deleted],
-    remaining: Findings,
-    released: int,
-) -> list[str]:
-    """Who still holds what was deleted."""
-    held = {key for root in remaining.roots for key in root.blocks}
-    unheld = {key: size for each in deleted for key, size in each.sizes.items() if key not in held}
-    missing = sum(unheld.values()) - released
-    alive = [each.name for each in deleted if each.reference and each.reference() is not None]
-    roots = remaining.roots
-    if unheld and (alive or missing >= MIB):
-        roots = roots + search(shell, frameworks, _module_variables(), hidden=False).roots
-    notes = []
-    for each in deleted:
-        holders: dict[str, str] = {}
-        for root in roots:
-            if not each.sizes.keys().isdisjoint(root.blocks):
-                holders.setdefault(root.name or root.label, root.label)
-        if holders:
-            notes.append(f"Memory of {each.name} is still held by {listed([*holders.values()])}.")
-        elif each.name in alive:
-            notes.append(f"{each.name} is still held, by a library or a thread.")
-    if missing >= MIB and not notes:
-        notes.append(f"{format_bytes(missing)} of that is still held, by a library or a thread.")
-    return notes
-
-
-def _module_variables() -> dict[str, object]:
-    """The globals of the imported modules, newest first, since the user's own come late."""
-    return {
-        f"{module}.{name}": value
-        for module, names in reversed(introspect.module_globals().items())
-        if module != "__main__" and module.partition(".")[0] not in LIBRARIES
-        for name, value in names.copy().items()
-        if type(name) is str
-    }

@@ -91,4 +91,6 @@ class Meter:
 
 
 def _own(gpus: list[Gpu]) -> int | None:
-    return known_sum([gpu["own"] for gpu in gpus])
+    """With the kernel's children, which a deleted pool of workers takes with it."""
+    own = known_sum([gpu["own"] for gpu in gpus])
+    return None if own is None else own + sum(gpu["children"] for gpu in gpus)

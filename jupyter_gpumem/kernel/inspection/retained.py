@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 import sys
+from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -41,6 +43,28 @@ def variables(shell: Shell) -> dict[str, object]:
         if names.get(name, _MISSING) is value and (name[:1] == "_" or name in _IPYTHONS_OWN):
             del names[name]
     return names
+
+
+def no_such_path(path: str, known: dict[str, object]) -> str:
+    if is_output_name(path):
+        return f"{path} belongs to the output history, which goes with `%gpumem free --all`"
+    name = re.split(r"[.\[]", path)[0]
+    if name in known:
+        return f"{name} has nothing at {path!r}"
+    close = difflib.get_close_matches(name[:100], list(known)[-1000:], n=1)
+    return f"there is no variable {name!r}" + (f" (did you mean {close[0]}?)" if close else "")
+
+
+def held_by_the_shell(shell: Shell) -> Iterator[object]:
+    """The stored errors with their frames, and the table of outputs."""
+    yield shell.history_manager.output_hist
+    for failure in failures(shell):
+        for error in causes(failure.error):
+            yield error
+            traceback = introspect.read(BaseException, "__traceback__", error)
+            while traceback:
+                yield from (traceback, traceback.tb_frame)
+                traceback = traceback.tb_next
 
 
 def forget_variable(shell: Shell, name: str) -> None:

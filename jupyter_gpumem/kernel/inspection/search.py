@@ -1,298 +1,267 @@
-"""Finding the GPU arrays behind each variable, traceback and output.
+"""Finding the GPU memory behind each variable, traceback and output.
 
-The walk follows the garbage collector's own references, so it runs none of the user's code.
-Roots take turns, so that one huge list cannot use up the time that the others need.
+First each variable is split into roots: the attributes of the user's own objects, the items of
+small dictionaries, and models with their hooks. Then the roots take turns to be walked, so that
+one huge list cannot use up the time that the others need.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import gc
-import itertools
-import logging
-import sys
 import time
-import types
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Final
+from collections.abc import Iterable, Iterator, Mapping
 
 from .. import faults, introspect
-from ..frameworks import LIBRARIES
-from ..frameworks.base import Block, Framework
-from ..protocol import PartKind
+from ..frameworks import models
+from ..frameworks.base import Framework
+from ..protocol import PartKind, Role
 from ..shell import Shell
-from . import retained
+from . import paths, retained
+from .hooks import Stores
+from .walk import LEAF, MODEL, PLAIN, Key, Root, Walker
 
-VARIABLE: Final = "variable"
-TRACEBACK: Final = "traceback"
-OUTPUT: Final = "output"
 BUDGET_SECONDS = 1.4
-
-Key = tuple[int, Hashable]  # a block's GPU and its key there
-
-_BATCH = 2000  # objects
-_SLICE_SECONDS = 0.01
-_MOST_ATTRIBUTES = 200
-_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-_LEAVES = (str, bytes, int, float, complex, type(None), type, types.ModuleType, types.CodeType)
-_LEAF, _SEQUENCE, _OTHER = object(), object(), object()
+_SPLIT_DEPTH, _SMALL_DICT, _ROOTS_PER_VARIABLE = 3, 12, 2000
+_NAMING_DEPTH, _NAMING_OBJECTS = 6, 3000
 
 
-@dataclass(eq=False)
-class Root:
-    """Something that the user can name or drop, and the memory that it keeps alive."""
+class Search:
+    """It refers to the user's objects: do not keep it."""
 
-    kind: PartKind
-    label: str
-    value: Any
-    name: str = ""  # of the variable
-    blocks: dict[Key, Block] = field(default_factory=dict)
-    has_graph: bool = False
-    pool: str = ""  # the framework that keeps this memory even once it is released
+    def __init__(self, shell: Shell, walker: Walker, seconds: float) -> None:
+        self.shell, self.walker, self.members = shell, walker, paths.Members()
+        self.deadline = time.monotonic() + seconds
+        self.roots: list[Root] = []
+        self.roles: dict[Key, Role] = {}  # of the memory of models that have no path
+        self.skipped: list[str] = []
+        self._unsplit: collections.deque[tuple[Root, int]] = collections.deque()
+        self._unwalked: collections.deque[tuple[Root, Iterator[None]]] = collections.deque()
+        self._models: dict[int, models.Model | None] = {}
+        self._splittable: dict[int, bool] = {}
+        self._count: collections.Counter[str] = collections.Counter()
+        self._hooked: list[Root] = []
 
-
-@dataclass
-class Findings:
-    roots: list[Root]  # those with GPU memory. Shared memory belongs to the first that has it.
-    skipped: list[str]
-
-    def owned(self) -> list[tuple[Root, list[Block]]]:
-        """Each root with the blocks that no earlier one holds."""
-        taken: set[Key] = set()
-        result = []
-        for root in self.roots:
-            if blocks := [block for key, block in root.blocks.items() if key not in taken]:
-                result.append((root, blocks))
-                taken.update(root.blocks)
-        return result
-
-    def notes(self) -> list[str]:
-        if not self.skipped:
-            return []
-        return [f"Time ran out, so the search skipped part of {listed(self.skipped, most=5)}."]
-
-
-def listed(names: list[str], *, most: int = 8) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def _ownership_order(root: Root) -> tuple[int, int, int]:
-    """Who owns shared memory: a model before its optimizer, and a tensor before a view of it."""
-    blocks = root.blocks.values()
-    size, viewed = sum(each.bytes for each in blocks), sum(each.viewed for each in blocks)
-    return (VARIABLE, OUTPUT, TRACEBACK).index(root.kind), size, -min(size, viewed)
-
-
-class _Search:
-    def __init__(
-        self, shell: Shell, array_types: dict[Framework, tuple[type, ...]], seconds: float
-    ) -> None:
-        self._deadline = time.monotonic() + seconds
-        self._array_types = array_types
-        # By the class's id, since hashing a class can run its metaclass's code.
-        self._kinds: dict[int, object] = {id(list): _SEQUENCE, id(tuple): _SEQUENCE}
-        self._storage: dict[int, dict[str, Any]] = {}
-        # These refer to every variable, so the walk stops at them.
-        namespaces = [
-            shell,
-            shell.displayhook,
-            shell.history_manager,
-            getattr(shell, "kernel", None),
-        ]
-        namespaces += [shell.user_ns, shell.user_global_ns, shell.user_ns_hidden]
-        namespaces += [*retained.script_namespaces(shell), *introspect.module_globals().values()]
-        self._barriers = set(map(id, namespaces))
-        loops = [sys.modules["asyncio"].AbstractEventLoop] if "asyncio" in sys.modules else []
-        self._leaves: tuple[type, ...] = (*_LEAVES, logging.Logger, *loops)
-
-    def run(self, hidden: list[Root], variables: Mapping[str, object]) -> Findings:
-        unread = iter(self._in_order_of_promise(variables))
-        fresh = itertools.chain(
-            ((root, root.value) for root in hidden),
-            (piece for name in unread for piece in self._pieces(name, variables[name])),
-        )
-        roots: list[Root] = []
-        waiting: collections.deque[tuple[Root, Iterator[bool]]] = collections.deque()
-        begun: list[Root] = []  # the latest, whose variable may have more pieces
-
-        def begin() -> bool:
-            for root, start in fresh:
-                begun[:] = [root]
-                walk = self._walk(root, start)
-                if more := next(walk, False):
-                    waiting.append((root, walk))
-                if more or root.blocks:
-                    roots.append(root)
-                return True
-            begun.clear()
-            return False
-
-        def resume() -> bool:
-            if waiting:
-                root, walk = waiting.popleft()
-                if next(walk, False):
-                    waiting.append((root, walk))
-            return bool(waiting)
-
-        for step in itertools.cycle((begin, resume)):
-            until = time.monotonic() + _SLICE_SECONDS
-            while step() and time.monotonic() < until:
-                pass
-            if not (begun or waiting) or time.monotonic() > self._deadline:
-                break
-        unfinished = (root.name or root.label for root in (*(r for r, _ in waiting), *begun))
-        skipped = [*dict.fromkeys(unfinished), *unread]
-        return Findings(
-            sorted((root for root in roots if root.blocks), key=_ownership_order), skipped
-        )
-
-    def _in_order_of_promise(self, variables: Mapping[str, object]) -> list[str]:
-        """The names of arrays, then of models and the like, then of the rest."""
-        arrays: list[str] = []
-        models: list[str] = []
-        rest: list[str] = []
+    def add_variables(self, variables: Mapping[str, object]) -> None:
+        """Arrays and models come first, since there may not be time for all."""
+        kind, first, models_, rest = self.walker.kind, list[str](), list[str](), list[str]()
         lists: dict[int, list[str]] = {}
         for name, value in variables.items():
             names = lists.get(id(type(value)))
             if names is None:
-                cls = type(value)
-                if isinstance(kind := self._kind(cls), Framework):
-                    names = arrays
-                elif kind is _LEAF and not introspect.is_subclass(cls, (type,)):
-                    names = []
-                else:
-                    names = models if _from_library(cls) else rest
-                lists[id(cls)] = names
+                found, is_class = kind(type(value)), introspect.is_subclass(type(value), (type,))
+                names = first if isinstance(found, Framework) else rest
+                names = (
+                    models_ if found is MODEL else [] if found is LEAF and not is_class else names
+                )
+                lists[id(type(value))] = names
             names.append(name)
-        return arrays + models + rest
+        # A model before its layers, which may be variables too.
+        models_.sort(key=lambda name: -len(m.parts) if (m := self._model(variables[name])) else 0)
+        until = time.monotonic() + (self.deadline - time.monotonic()) / 4
+        names = first + models_ + rest
+        for position, name in enumerate(names):
+            if position % 1000 == 999 and time.monotonic() > until:
+                self.skipped += names[position:]
+                break
+            self.add("variable", name, variables[name], name)
 
-    def _pieces(self, name: str, value: object) -> Iterator[tuple[Root, object]]:
-        """A variable under the labels that tell its user most, each with where to start."""
-        cls = type(value)
-        for key, item in self._attributes(value).items():
-            if self._kind(type(item)) is not _LEAF:
-                yield Root(VARIABLE, _label(f"{name}.{key}", item), value, name), item
-        if self._kind(cls) is not _LEAF:
-            yield Root(VARIABLE, _label(name, value), value, name), value
+    def add_focus(self, path: str, value: object, name: str, kind: PartKind) -> None:
+        """Make a root of each thing one level below a path."""
+        model = self._model(value) if self.walker.kind(type(value)) is MODEL else None
+        for suffix, item in (model.children if model else self.members.of(value)).items():
+            self.add(kind, path + suffix, item, name)
+        self.add(kind, path, value, name)
 
-    def _attributes(self, value: Any) -> Mapping[str, object]:
-        cls = type(value)
-        if id(cls) not in self._storage:
-            plain = self._kind(cls) is _OTHER and not _from_library(cls)
-            self._storage[id(cls)] = introspect.storage(cls) if plain else {}
-        if type.__subclasscheck__(type, cls) and introspect.package(value) == "__main__":
-            members = introspect.read(type, "__dict__", value).copy()
-            return {key: item for key, item in members.items() if type(key) is str}
-        return introspect.attributes(value, self._storage[id(cls)], _MOST_ATTRIBUTES)
+    def add_history(self) -> None:
+        for failure in retained.failures(self.shell):
+            self.begin(Root("traceback", "", failure, label=failure.label), [failure])
+        for label, value in retained.outputs(self.shell):
+            self.begin(Root("output", "", value, label=label), [value])
 
-    def _kind(self, cls: type) -> object:
-        kind = self._kinds.get(id(cls))
-        if kind is None:
-            kind = _LEAF if introspect.is_subclass(cls, self._leaves) else _OTHER
-            for framework, array_types in self._array_types.items():
-                if introspect.is_subclass(cls, array_types):
-                    kind = framework
-            self._kinds[id(cls)] = kind
-        return kind
+    def add(
+        self,
+        kind: PartKind,
+        path: str,
+        value: object,
+        name: str,
+        parent: Root | None = None,
+        depth: int = 0,
+    ) -> Root | None:
+        cls, claimed = type(value), self.walker.claimed
+        found = self.walker.kind(cls)
+        is_class = found is LEAF and introspect.is_subclass(cls, (type,))
+        if found is LEAF and not (is_class and self._owns_class(kind, name, value)):
+            return None
+        root = Root(kind, path, value, name, label=_label(path, value), parent=parent)
+        self._count[name] += 1
+        if id(value) in claimed:
+            if owner := claimed[id(value)]:
+                root.reaches.add(owner)
+                self.roots.append(root)
+            return root
+        if found is MODEL and (model := self._model(value)):
+            root.form, root.model, root.role = "model", model, model.role
+            claimed.update({id(part): root for part in model.parts if id(part) not in claimed})
+            self._unsplit.append((root, depth))
+            return root
+        if paths.is_one_of(value, paths.CONTAINERS):
+            root.form = "container"
+        elif cls is paths.LRU_CACHE:
+            root.form = "cache"
+        elif is_class or (found is PLAIN and self._may_split(kind, cls)):
+            root.form = "object"
+        elif kind == "library" and not isinstance(found, Framework):
+            root.form = "fixed"  # deleting a library's function or object would break it
+        if root.form in ("container", "cache", "object"):
+            claimed[id(value)] = root
+            self._unsplit.append((root, depth))
+        else:
+            self.begin(root, [value])
+        return root
 
-    def _walk(self, root: Root, start: object) -> Iterator[bool]:
-        """Collect the root's blocks, and yield True after each batch that leaves work."""
-        kinds, barriers = self._kinds, self._barriers
-        # An attribute does not lead back to its owner. The values keep their ids from being reused.
-        seen: dict[int, object] = {} if start is root.value else {id(root.value): root.value}
-        nodes: dict[int, object] = {}
-        streams: list[Iterator[Any]] = [iter([start])]
-        work = 0
-        while streams:
-            batch = list(itertools.islice(streams[-1], _BATCH))
-            if len(batch) < _BATCH:
-                streams.pop()
-            opened = []
-            for item in batch:
-                kind = kinds.get(id(type(item))) or self._kind(type(item))
-                if kind is _LEAF or id(item) in seen or id(item) in barriers:
-                    continue
-                seen[id(item)] = item
-                if kind is _SEQUENCE and len(item) > _BATCH:
-                    streams.append(iter(item))
-                    continue
-                opened.append(item)
-                if isinstance(kind, Framework) and _collect(root, kind, item):
-                    streams.append(kind.graph(item, nodes))
-            if found := gc.get_referents(*opened):
-                streams.append(iter(found))
-            root.has_graph |= bool(nodes)
-            work += len(batch) + 10
-            if streams and work >= _BATCH:
-                work = 0
-                yield True
+    def _owns_class(self, kind: PartKind, name: str, cls: object) -> bool:
+        module = introspect.read(type, "__dict__", cls).get("__module__")
+        return type(module) is str and module == (name if kind == "library" else "__main__")
 
+    def _may_split(self, kind: PartKind, cls: type) -> bool:
+        if id(cls) not in self._splittable:
+            self._splittable[id(cls)] = paths.is_users_class(cls)
+        return self._splittable[id(cls)] or (kind == "library" and introspect.is_plain(cls))
 
-def _from_library(cls: type) -> bool:
-    return any(introspect.package(base) in LIBRARIES for base in introspect.ancestors(cls))
+    def _model(self, value: object) -> models.Model | None:
+        if id(value) not in self._models:
+            self._models[id(value)] = models.describe(value)
+        return self._models[id(value)]
 
+    def _split(self, root: Root, depth: int, *, hurry: bool) -> None:
+        value, members = root.value, dict[str, object]()
+        if root.model:
+            return self._split_model(root, root.model)
+        if depth < _SPLIT_DEPTH and self._count[root.name] < _ROOTS_PER_VARIABLE and not hurry:
+            if root.form == "object":
+                members = self.members.attributes(value)
+            elif type(value) is dict and len(value) <= _SMALL_DICT:
+                members = self.members.of(value)
+                kinds = {isinstance(self.walker.kind(type(v)), Framework) for v in members.values()}
+                members = members if len(members) == len(value) and kinds != {True} else {}
+        for suffix, item in members.items():
+            self.add(root.kind, root.path + suffix, item, root.name, root, depth + 1)
+        if root.form == "object" and not members:
+            root.form = "fixed" if root.kind == "library" else "value"
+        return self.begin(root, [] if members else [value])
 
-def _label(name: str, value: object) -> str:
-    return f"{name}[...]" if introspect.is_subclass(type(value), _CONTAINERS) else name
-
-
-def _collect(root: Root, framework: Framework, array: object) -> bool:
-    """Add an array's memory to a root. Return whether there is a graph behind it to follow."""
-    try:
-        blocks = list(framework.blocks(array))
-    except Exception as error:  # a wrapper has no memory of its own to show
-        faults.record(f"finding the memory of a {framework.title} array", error)
-        return False
-    for block in blocks:
-        key = block.ordinal, block.key
-        if known := root.blocks.get(key):
-            root.blocks[key] = known._replace(
-                bytes=max(known.bytes, block.bytes), viewed=known.viewed + block.viewed
+    def _split_model(self, root: Root, model: models.Model) -> None:
+        self.begin(root, model.contents)
+        stores, label = Stores(model.hooks), f"{root.path} (hooks)"
+        for suffix, item in model.members.items():
+            member = self.add(root.kind, root.path + suffix, item, root.name, root, _SPLIT_DEPTH)
+            if member and suffix.rpartition(".")[2] in stores.assigned:
+                member.label, member.role = label, "hooks"
+        if model.hooks:
+            hooks = Root(
+                root.kind, root.path, root.value, root.name, label, "hooks", "hooks", parent=root
             )
-        elif block.bytes:
-            root.blocks[key] = block
-        if framework.keeps_pool:
-            root.pool = framework.title
-        root.has_graph |= block.has_graph
-    # A loss that was moved to the CPU has no block, and keeps its graph all the same.
-    return not blocks or blocks[0].has_graph
+            self._hooked.append(hooks)
+            self.begin(hooks, stores.values())
+            rest = Root(root.kind, root.path, root.value, root.name, root.path, parent=root)
+            self.begin(rest, model.hooks, {id(each): each for each in stores.values()})
+
+    def begin(
+        self, root: Root, starts: Iterable[object], seen: dict[int, object] | None = None
+    ) -> None:
+        names: dict[int, str] | None = None
+
+        def on_model(value: object) -> Root | None:
+            nonlocal names
+            if names is None:
+                names = self._paths_of_models(root) if root.path and root.form != "hooks" else {}
+            if self._model(value) and id(value) in names:
+                return self.add(root.kind, names[id(value)], value, root.name, root)
+            self._note_roles(value)
+            return None
+
+        self.roots.append(root)
+        self._unwalked.append((root, self.walker.walk(root, starts, seen, on_model)))
+
+    def _paths_of_models(self, root: Root) -> dict[int, str]:
+        """The shortest path to each model inside a library's object, such as a Trainer."""
+        found, seen, pending = {}, {id(root.value)}, [(root.path, root.value, 0)]
+        for path, value, depth in pending:
+            for suffix, item in self.members.of(value).items() if depth < _NAMING_DEPTH else ():
+                kind = self.walker.kind(type(item))
+                if kind is LEAF or id(item) in seen or id(item) in self.walker.claimed:
+                    continue
+                seen.add(id(item))
+                if kind is MODEL and self._model(item):
+                    found[id(item)] = path + suffix
+                elif len(pending) < _NAMING_OBJECTS:
+                    pending.append((path + suffix, item, depth + 1))
+        return found
+
+    def _note_roles(self, value: object) -> None:
+        model = self._model(value)
+        if model and (model.role == "optimizer" or not model.calls):  # a parameter knows its role
+            self._models.update((id(part), None) for part in model.parts)
+            contents = Root("variable", "", None)
+            collections.deque(self.walker.walk(contents, model.contents), maxlen=0)
+            self.roles.update(dict.fromkeys(contents.blocks, model.role))
+
+    def run(self) -> None:
+        """Walk what has been added, until the deadline."""
+        hurry_from = time.monotonic() + (self.deadline - time.monotonic()) / 3
+        while self._unsplit or self._unwalked:
+            if self._unsplit:
+                self._split(*self._unsplit.popleft(), hurry=time.monotonic() > hurry_from)
+                continue
+            root, walk = self._unwalked.popleft()
+            if next(walk, self) is None:
+                self._unwalked.append((root, walk))
+            if time.monotonic() > self.deadline:
+                break
+        self.skipped += dict.fromkeys(root.name or root.label for root, _ in self._unwalked)
+        self._unwalked.clear()
+        self._unsplit.clear()
+        for hooks in self._hooked:  # a hook may store into a variable
+            for root in hooks.reaches:
+                root.role = root.role or "hooks"
+        self.roots = [root for root in self.roots if root.blocks or root.reaches or root.model]
 
 
-def _hidden_roots(shell: Shell) -> list[Root]:
-    return [
-        *(Root(TRACEBACK, each.label, each) for each in retained.failures(shell)),
-        *(Root(OUTPUT, label, value) for label, value in retained.outputs(shell)),
-    ]
+def _label(path: str, value: object) -> str:
+    is_container = introspect.is_subclass(type(value), (*paths.CONTAINERS, tuple, frozenset))
+    return f"{path}[...]" if is_container else path
 
 
-def search(
-    shell: Shell,
-    frameworks: list[Framework],
-    variables: Mapping[str, object] | None = None,
-    *,
-    hidden: bool = True,
-    seconds: float = BUDGET_SECONDS,
-) -> Findings:
-    """Search some variables, or else all, and with `hidden` the tracebacks and outputs too.
-
-    The result refers to the user's objects: do not keep it.
-    """
+@contextlib.contextmanager
+def searching(
+    shell: Shell, frameworks: list[Framework], seconds: float = BUDGET_SECONDS
+) -> Iterator[Search]:
     array_types = {}
     for framework in frameworks:
         with faults.contained(f"finding {framework.title}'s array types"):
             if framework.started():
                 array_types[framework] = framework.array_types()
-    if not array_types:
-        return Findings([], [])
-    collecting = gc.isenabled()
-    gc.disable()  # a collection would spend the budget, and run the user's finalizers
-    try:
-        return _Search(shell, array_types, seconds).run(
-            _hidden_roots(shell) if hidden else [],
-            retained.variables(shell) if variables is None else variables,
-        )
-    finally:
-        if collecting:
-            gc.enable()
+    # These refer to every variable, so the walk stops at them.
+    barriers = [shell, shell.displayhook, shell.history_manager, getattr(shell, "kernel", None)]
+    barriers += [shell.user_ns, shell.user_global_ns, shell.user_ns_hidden]
+    barriers += [*retained.script_namespaces(shell), *introspect.module_globals().values()]
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # a collection would spend the budget, and run the user's finalizers
+            stack.callback(gc.enable)
+            gc.disable()
+        for framework in array_types:
+            stack.enter_context(framework.inspecting())
+        search = Search(shell, Walker(array_types, barriers), seconds)
+        stack.callback(vars(search).clear)  # its closures make cycles, which would outlast `del`
+        yield search
+
+
+def search_session(search: Search, *, variables: bool = True, history: bool = True) -> None:
+    if search.walker.array_types:
+        if variables:
+            search.add_variables(retained.variables(search.shell))
+        if history:
+            search.add_history()
+        search.run()

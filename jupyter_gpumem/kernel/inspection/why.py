@@ -2,158 +2,239 @@
 
 from __future__ import annotations
 
-from .. import cuda
+from collections.abc import Iterator
+
+from .. import cuda, remedies
 from ..context import Context
 from ..frameworks import counters_on
-from ..frameworks.base import Block, Framework
-from ..protocol import Breakdown, Explanation, Part, PartKind, by_key, combined
+from ..frameworks.base import Framework
+from ..protocol import Breakdown, Explanation, Gpu, Part, PartKind, Remedy, Role, by_key, combined
+from ..remedies import listed, step
 from ..sizes import MIB, format_bytes
-from .oom import out_of_memory
-from .search import OUTPUT, TRACEBACK, VARIABLE, Findings, Key, Root, search
+from . import elsewhere, fragments, paths, retained
+from .holdings import Holding, Holdings
+from .search import Search, search_session, searching
 
 _MOST_ROWS = 12  # of each kind
-_SUMMARIES: dict[PartKind, tuple[str, str]] = {
-    VARIABLE: ("variables", "%gpumem free NAME"),
-    TRACEBACK: ("tracebacks", "%gpumem free --all"),
-    OUTPUT: ("outputs", "%gpumem free --all"),
+_PLURALS: dict[PartKind, str] = {
+    "variable": "variables",
+    "library": "parts of libraries",
+    "traceback": "tracebacks",
+    "output": "outputs",
+    "unreachable": "other parts",
 }
-_RESTART = "only a restart"
+_RESTART = Remedy(remedy="only a restart", loses="all variables", button=None)
+_GROWTH = "%gpumem growth on  # after a restart, before the first import"
+_ELSEWHERE_SECONDS = 1.0
+FROZEN_LABEL = "gc.freeze()"
+UNFREEZE = step("gc[frozen]", code="import gc; gc.unfreeze()")
+FROZEN_BYTES = 64 * MIB  # less than this with no object is a library's workspace
 
 
-def explain(context: Context) -> Explanation:
+class Collected:
+    """The blocks that outlived a collection although nothing reaches them: they are no garbage."""
+
+    def __init__(self, _frameworks: object) -> None:
+        self.survivors: set[object] = set()
+
+
+def explain(context: Context, name: str | None = None) -> Explanation:
     shell, frameworks, gpus = context.shell, context.frameworks, by_key(context.read_gpus())
-    findings = search(shell, frameworks)
     contexts = {device.key: device for device in cuda.contexts()}
     devices = []
-    for key in {**gpus, **contexts}:
-        gpu, device = gpus.get(key), contexts.get(key)
-        own, children = (gpu["own"], gpu["children"]) if gpu else (None, 0)
-        if not (device or own or children):
-            continue
-        found = _found(findings, device.ordinal, frameworks) if device else []
-        parts = _balance(found, device, frameworks, own)
-        parts.append(_part("children", "child processes", children, "", "end those processes"))
-        devices.append(
-            Breakdown(
-                uuid=gpu["uuid"] if gpu else f"GPU-{key}",
-                index=gpu["index"] if gpu else None,
-                bytes=None if own is None else own + children,
-                parts=[part for part in parts if part["bytes"]],
-            )
-        )
-    notes = findings.notes()
+    with searching(shell, frameworks) as search:
+        if name:
+            _focus(search, name)
+        search_everything(search, frameworks, _ELSEWHERE_SECONDS)
+        holdings = Holdings(search, frameworks)
+        for key in {**gpus, **contexts}:
+            gpu, device = gpus.get(key), contexts.get(key)
+            own, children = (gpu["own"], gpu["children"]) if gpu else (None, 0)
+            parts = _found(context, holdings, device.ordinal, name) if device else []
+            total = None if own is None else own + children
+            if name:
+                total = sum(part["bytes"] for part in parts)
+            else:
+                parts = _balance(parts, search, holdings, device, frameworks, own)
+                parts += _children(gpu) if gpu else ()
+            if total or (device and not name):
+                devices.append(
+                    Breakdown(
+                        uuid=gpu["uuid"] if gpu else f"GPU-{key}",
+                        index=gpu["index"] if gpu else None,
+                        ordinal=device.ordinal if device else None,
+                        bytes=total,
+                        parts=[part for part in parts if part["bytes"]],
+                    )
+                )
+        notes = skipped_notes(search)
     if not devices:
-        notes.append("This kernel holds no GPU memory.")
+        notes.append(f"{name or 'This kernel'} holds no GPU memory.")
     elif any(device["bytes"] is None for device in devices):
         notes.append("The driver gives no figure for this kernel, so the context is left out.")
-    return Explanation(devices=devices, notes=notes)
+    return Explanation(name=name, devices=devices, notes=notes)
 
 
-def _part(kind: PartKind, label: str, size: int, detail: str, remedy: str) -> Part:
-    return Part(kind=kind, label=label, bytes=size, detail=detail, remedy=remedy)
+def search_everything(search: Search, frameworks: list[Framework], more_seconds: float) -> None:
+    search_session(search)
+    found = sum({key: b.bytes for root in search.roots for key, b in root.blocks.items()}.values())
+    counters = (each for gpu in cuda.contexts() for each in counters_on(gpu, frameworks).values())
+    allocated = combined(counters)["allocated"]
+    search.deadline += more_seconds
+    elsewhere.search_elsewhere(
+        search, anything_missing=allocated is None or allocated - found >= MIB
+    )
 
 
-def _found(findings: Findings, ordinal: int, frameworks: list[Framework]) -> list[Part]:
-    """A part for each variable, largest first, and then for each traceback and output."""
-    holders: dict[Key, list[Root]] = {}
-    for root in findings.roots:
-        for key in root.blocks:
-            holders.setdefault(key, []).append(root)
-    sized = []
-    for root, owned in findings.owned():
-        if blocks := [block for block in owned if block.ordinal == ordinal]:
-            sized.append((sum(block.bytes for block in blocks), root, blocks))
-    sized.sort(key=lambda entry: -entry[0])
+def skipped_notes(search: Search) -> list[str]:
+    skipped = listed(search.skipped, most=5)
+    return [f"Time ran out, so the search skipped part of {skipped}."] if skipped else []
 
-    def describe(size: int, root: Root, blocks: list[Block]) -> Part:
-        keys = [(ordinal, block.key) for block in blocks]
-        sharers = list(dict.fromkeys(other for key in keys for other in holders[key]))
-        viewed = sum(other.blocks[key].viewed for key in keys for other in holders[key])
-        details = [f"in {len(blocks):,} tensors"] if len(blocks) > 1 else []
-        command, comments = _remedy(sharers, frameworks)
-        if root.pool:
-            comments.append(f"returns it only to {root.pool}'s pool")
-        if size - viewed > MIB and viewed < size / 2:
-            details.append(f"a view of {format_bytes(viewed)} that keeps all of its storage")
-            comments.append("or keep a copy (clone) in place of the view")
-        if root.has_graph and root.kind == VARIABLE:
-            details.append("keeps an autograd graph alive; store .detach() or .item() instead")
-        remedy = f"{command}  # {'; '.join(comments)}" if comments else command
-        return _part(root.kind, root.label, size, "; ".join(details), remedy)
 
-    parts = []
-    for kind, (plural, remedy) in _SUMMARIES.items():
-        entries = [entry for entry in sized if entry[1].kind == kind]
-        # However small, a tensor with a graph can be what holds the unreachable part.
-        graphs = [entry for entry in entries[_MOST_ROWS:] if entry[1].has_graph][:_MOST_ROWS]
-        shown = [describe(*entry) for entry in entries[:_MOST_ROWS] + graphs]
-        parts += shown
-        if count := len(entries) - len(shown):
-            size = sum(entry[0] for entry in entries) - sum(part["bytes"] for part in shown)
-            parts.append(_part(kind, f"{count:,} smaller {plural}", size, "", remedy))
+def _focus(search: Search, path: str) -> None:
+    variables = retained.variables(search.shell)
+    place = paths.resolve(path.removesuffix("[...]"), variables)
+    if place is None:
+        raise ValueError(retained.no_such_path(path, variables))
+    head = paths.head(path)
+    kind: PartKind = "variable" if head in variables else "library"
+    search.add_focus(path.removesuffix("[...]"), place.value, head, kind)
+
+
+def _part(
+    kind: PartKind, label: str, size: int, detail: str, remedy: Remedy, role: Role | None = None
+) -> Part:
+    return Part(kind=kind, label=label, bytes=size, detail=detail, role=role, **remedy)
+
+
+def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None) -> list[Part]:
+    """A part for each variable, largest first, and then for each library, traceback and output."""
+    here = [each for each in holdings.all if each.ordinal == ordinal]
+    if focus:
+        focus = focus.removesuffix("[...]")
+        here = [
+            each for each in here if f"{each.root.path}.".startswith((f"{focus}.", f"{focus}["))
+        ]
+    parts: list[Part] = []
+    for kind, plural in _PLURALS.items():
+        entries = [each for each in here if each.root.kind == kind]
+        shown = [each for each in entries[:_MOST_ROWS] if each.bytes >= MIB or focus]
+        parts += (_describe(context, holdings, each) for each in shown)
+        if rest := entries[len(shown) :]:
+            size = sum(each.bytes for each in rest)
+            steps = [s for each in rest[:40] for s in holdings.steps(each) or ()]
+            whole = size >= MIB and (len(rest) <= 40 or kind == "output")
+            remedy = remedies.from_steps(steps) if whole else remedies.none()
+            label = f"{len(rest):,} smaller {plural if len(rest) > 1 else kind}"
+            parts.append(_part(kind, label, size, "", remedy))
     return parts
 
 
-def _remedy(holders: list[Root], frameworks: list[Framework]) -> tuple[str, list[str]]:
-    """The command that lets go of memory in every place that holds it, and comments on it."""
-    names = list(dict.fromkeys(root.name for root in holders if root.name))
-    named = {id(root.value) for root in holders if root.kind == VARIABLE}
-    # An output that is the variable itself goes with the name, and an OOM traceback always goes.
-    needs_all = any(
-        not out_of_memory(root.value.error, frameworks)
-        if root.kind == TRACEBACK
-        else id(root.value) not in named
-        for root in holders
-    )
-    words = ["%gpumem free", *(["--all"] if needs_all else []), *names[:_MOST_ROWS]]
-    more = len(names) - _MOST_ROWS
-    return " ".join(words), [f"{more:,} more variables share it"] if more > 0 else []
+def _describe(context: Context, holdings: Holdings, holding: Holding) -> Part:
+    root, steps, label = holding.root, holdings.steps(holding), holding.label
+    details = [f"in {len(holding.blocks):,} tensors"] if len(holding.blocks) > 1 else []
+    if holdings.is_small_view(holding):
+        viewed = sum(block.viewed for block in holding.blocks.values())
+        details.append(f"a view of {format_bytes(viewed)} that keeps all of its storage")
+    if (
+        root.kind == "variable"
+        and holding.role == "activations"
+        and root.in_graph & holding.blocks.keys()
+    ):
+        details.append("keeps an autograd graph alive; store .detach() or .item() instead")
+    if root.model and holding.role == "weights" and root.model.calls:
+        details.append("they can wait in RAM")
+    comment = f"returns it only to {root.pool}'s pool" if root.pool else ""
+    if root.kind == "unreachable" and context.shared.get(Collected).survivors.issuperset(
+        holding.blocks
+    ):
+        return _part("unreachable", "held by compiled code", holding.bytes, "", _RESTART)
+    if steps is None:
+        is_thread = label.startswith("thread ")
+        remedy = remedies.none("# it goes when that thread ends") if is_thread else _RESTART
+    else:
+        remedy = remedies.from_steps(steps, comment)
+    return _part(root.kind, label, holding.bytes, "; ".join(details), remedy, holding.role)
 
 
 def _balance(
-    found: list[Part], device: cuda.Device | None, frameworks: list[Framework], own: int | None
+    found: list[Part],
+    search: Search,
+    holdings: Holdings,
+    device: cuda.Device | None,
+    frameworks: list[Framework],
+    own: int | None,
 ) -> list[Part]:
     """Add what the search cannot see, and make the sum the driver's figure."""
     allocators = counters_on(device, frameworks) if device else {}
     allocated = combined(allocators.values())["allocated"]
     parts = _within(found, allocated)
-    unreachable = (allocated or 0) - sum(part["bytes"] for part in parts)
-    if unreachable >= MIB:
-        detail = "reference cycles, what libraries keep, and rounding, which goes with its tensors"
-        remedy = "%gpumem free  # for cycles; what a library keeps may take a restart"
-        label = "live, but not reachable by name"
-        parts.append(_part("unreachable", label, unreachable, detail, remedy))
+    rest = (allocated or 0) - sum(part["bytes"] for part in parts)
+    if rest >= MIB:
+        parts.append(_remainder(rest, search))
     hidden_pools = []
     for framework, counters in allocators.items():
         if counters["cached"] is None:
-            hidden_pools.append(f"{framework.title}'s pool")
+            hidden_pools += [f"{framework.title}'s pool"] * framework.keeps_pool
         elif device:
-            parts += _cache(framework, device, counters["cached"])
+            parts += _cache(framework, device, counters["cached"], holdings)
     if own is None:
         return parts
     parts = _within(parts, own)
     label = ", ".join([*hidden_pools, "context and libraries"])
     detail = "the framework does not report its pool's size" if hidden_pools else ""
-    rest = own - sum(part["bytes"] for part in parts)
-    return [*parts, _part("context", label, rest, detail, _RESTART)]
+    remedy = remedies.after_restart(_GROWTH) if hidden_pools else _RESTART
+    return [*parts, _part("context", label, own - sum(p["bytes"] for p in parts), detail, remedy)]
 
 
-def _cache(framework: Framework, device: cuda.Device, cached: int) -> list[Part]:
+def _remainder(size: int, search: Search) -> Part:
+    """What is in use, and in no array that could be found."""
+    if search.skipped:
+        detail = f"most likely in {listed(search.skipped, most=3)}"
+        return _part("unreachable", elsewhere.UNSEARCHED, size, detail, remedies.none())
+    if elsewhere.is_frozen() and size >= FROZEN_BYTES:
+        detail = "frozen objects are never collected, even once nothing reaches them"
+        return _part("library", FROZEN_LABEL, size, detail, remedies.from_steps([UNFREEZE]))
+    detail = "such as cuBLAS's, with each tensor's rounding"
+    return _part("unreachable", "workspaces", size, detail, _RESTART)
+
+
+def _cache(
+    framework: Framework, device: cuda.Device, cached: int, holdings: Holdings
+) -> Iterator[Part]:
     title = framework.title
     if framework.keeps_pool:
         detail = f"free for {title} to reuse, but for nobody else"
-        return [_part("cache", f"{title}'s pool", cached, detail, _RESTART)]
+        yield _part("cache", f"{title}'s pool", cached, detail, remedies.after_restart(_GROWTH))
+        return
     stranded = min(cached, framework.stranded(device))
-    return [
-        _part("cache", f"{title}'s cache", cached - stranded, "", "%gpumem free"),
-        _part(
-            "cache",
-            f"{title}'s cache, between live tensors",
-            stranded,
-            f"{title} can reuse it, but gives back only whole segments",
-            "delete the tensors beside it, or restart",
-        ),
-    ]
+    yield _part("cache", f"{title}'s cache", cached - stranded, "", remedies.from_steps([]))
+    pins = fragments.pins(framework, device, holdings) if stranded >= 32 * MIB else None
+    detail = f"{title} can reuse it, but gives back only whole segments"
+    if pins and pins.pinned > stranded / 2:
+        detail = f"fragmentation: pinned by {pins.text}; {detail}"
+        remedy = remedies.from_steps(pins.steps)
+    else:
+        remedy = remedies.after_restart(f"{framework.defragment}")
+        detail += "; the line below prevents it after a restart"
+    yield _part("cache", f"{title}'s cache, between live tensors", stranded, detail, remedy)
+
+
+def _children(gpu: Gpu) -> Iterator[Part]:
+    workers = gpu.get("workers")
+    if workers is None:  # the caller is release 0.1.0
+        yield _part("children", "child processes", gpu["children"], "", remedies.none("%gpumem"))
+    for each in workers or ():
+        remedy = Remedy(
+            remedy=f"%gpumem kill {each['pid']}", loses="that process's work", button=None
+        )
+        yield _part(
+            "children",
+            f"{each['name']} (pid {each['pid']})",
+            each["bytes"],
+            "a child process",
+            remedy,
+        )
 
 
 def _within(parts: list[Part], total: int | None) -> list[Part]:

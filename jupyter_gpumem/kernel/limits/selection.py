@@ -29,7 +29,7 @@ def _initial_environment() -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries if "=" in entry) or dict(os.environ)
 
 
-_INITIAL = _initial_environment()
+INITIAL = _initial_environment()
 
 
 def _in_cuda_order(environment: Mapping[str, str], gpus: list[Gpu]) -> bool:
@@ -95,7 +95,7 @@ class Selection:
             return _UNNAMED
         if not _in_cuda_order(os.environ, gpus):
             return _describe(visible(gpus))
-        if all(os.environ.get(name) == _INITIAL.get(name) for name in (VISIBLE, ORDER)):
+        if all(os.environ.get(name) == INITIAL.get(name) for name in (VISIBLE, ORDER)):
             return _describe(self._allowed(gpus))
         return f"{VISIBLE}={os.environ[VISIBLE]}, in CUDA's order, which need not be nvidia-smi's"
 
@@ -134,12 +134,12 @@ class Selection:
         return chosen
 
     def _allowed(self, gpus: list[Gpu]) -> list[Gpu]:
-        if not _in_cuda_order(_INITIAL, gpus):
-            return parse(_INITIAL, gpus).gpus
+        if not _in_cuda_order(INITIAL, gpus):
+            return parse(INITIAL, gpus).gpus
         try:
             child = subprocess.run(
                 [sys.executable, "-I", "-S", "-c", _ASK_CUDA, Path(cuda.__file__).parents[1]],
-                env=_INITIAL,
+                env=INITIAL,
                 capture_output=True,
                 text=True,
                 timeout=30,

@@ -1,7 +1,9 @@
 import { Notification } from '@jupyterlab/apputils';
 import { Widget } from '@lumino/widgets';
 import { render } from 'preact';
-import { formatBytes, fullness } from '../format';
+import type { Actions } from '../actions';
+import { sentence } from '../view/parts';
+import { formatBytes, fullness, remedyLabel } from '../format';
 import type { Device, Holder, Snapshot } from '../types';
 
 /** A GPU must fall this far below the threshold before it can be announced again. */
@@ -41,25 +43,75 @@ export class StatusItem extends Widget {
   }
 }
 
-/** One notification each time that a GPU with a kernel of the user's fills up. */
+/** One notification for each out-of-memory error, and each time that a GPU in use fills up. */
 export class Alerts {
-  private readonly announced = new Set<string | null>();
+  /** The notifications' ids, by GPU and by holder. */
+  private readonly full = new Map<string | null, string>();
+  private readonly failed = new Map<string, { time: number; id?: string }>();
+  private started = false;
 
-  constructor(private readonly onShow: () => void) {}
+  constructor(
+    private readonly actions: Actions,
+    private readonly onShow: () => void,
+  ) {}
 
-  check({ devices, holders, stale }: Snapshot, threshold: number): void {
+  check(snapshot: Snapshot, threshold: number): void {
+    this.checkFailures(snapshot);
+    const { devices, holders, stale } = snapshot;
     for (const device of stale ? [] : devices) {
       const share = fullness(device) ?? 0;
-      const ours = holders.some(holder => holder.kernel_id !== null && isOn(holder, device));
+      const ours = holders.filter(holder => holder.kernel_id !== null && isOn(holder, device));
       if (share < threshold - HYSTERESIS) {
-        this.announced.delete(device.uuid);
-      } else if (ours && share >= threshold && !this.announced.has(device.uuid)) {
-        this.announced.add(device.uuid);
-        Notification.warning(
-          `GPU ${device.index} is nearly full: ${formatBytes(device.free)} is free.`,
-          { autoClose: 15_000, actions: [{ label: 'Show', callback: this.onShow }] },
-        );
+        this.full.delete(device.uuid);
+      } else if (ours.some(holder => holder.failure)) {
+        // The error's own notification says more.
+        const id = this.full.get(device.uuid);
+        if (id) Notification.dismiss(id);
+        this.full.set(device.uuid, '');
+      } else if (ours.length > 0 && share >= threshold && !this.full.has(device.uuid)) {
+        const message = `GPU ${device.index} is nearly full: ${formatBytes(device.free)} is free.`;
+        const actions = [{ label: 'Show', callback: this.onShow }];
+        this.full.set(device.uuid, Notification.warning(message, { autoClose: 15_000, actions }));
       }
     }
+  }
+
+  private checkFailures({ holders }: Snapshot): void {
+    for (const [holderId, { time, id }] of this.failed) {
+      if (holders.find(each => each.id === holderId)?.failure?.time === time) continue;
+      if (id) Notification.dismiss(id); // its remedies are out of date
+      this.failed.delete(holderId);
+    }
+    for (const holder of holders) {
+      if (!holder.failure || this.failed.has(holder.id)) continue;
+      // An error from before this page was opened shows on its row only.
+      const id = this.started ? this.announce(holder) : undefined;
+      this.failed.set(holder.id, { time: holder.failure.time, id });
+    }
+    this.started = true;
+  }
+
+  private announce(holder: Holder): string {
+    const causes = holder.failure?.causes ?? [];
+    const buttons = causes
+      .filter(cause => this.actions.target(holder, cause))
+      .slice(0, 2)
+      .map(cause => ({
+        label: remedyLabel(cause),
+        caption: cause.remedy,
+        callback: () => {
+          this.onShow();
+          void this.actions.apply(holder, cause);
+        },
+      }));
+    // JupyterLab cuts a message at 140 characters, so the rest is left to the row.
+    const reason = causes[0]?.message.split(/\. (?=[A-Z])/)[0]?.replaceAll('`', '');
+    return Notification.error(
+      `${holder.name} ran out of GPU memory. ${reason ? sentence(reason) : ''}`,
+      {
+        autoClose: 30_000,
+        actions: [...buttons, { label: 'Show', callback: this.onShow }],
+      },
+    );
   }
 }

@@ -80,6 +80,7 @@ export function QuestionBody({ question }: { question: Question }): JSX.Element 
           </li>
         ))}
       </ul>
+      {question.code && <pre class="gpumem-code">{question.code}</pre>}
       {question.consequences.map(line => (
         <p key={line}>{line}</p>
       ))}

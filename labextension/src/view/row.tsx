@@ -1,11 +1,12 @@
 import type { JSX } from 'preact';
 import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
-import { formatBytes, formatPids, formatState } from '../format';
+import { fewest, formatBytes, formatPids, formatState } from '../format';
 import type { Action, Answer, Device, Holder, Use } from '../types';
 import { paintOf, UseBar } from './charts';
 import { Details } from './details';
 import type { Row } from './layout';
 import { Button, Outcome, sentence, ServicesContext } from './parts';
+import { Causes } from './why';
 
 function summary(holder: Holder, use: Use | undefined): string {
   if (use && use.allocated !== null) {
@@ -133,6 +134,7 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
             The limit is not in force. {sentence(holder.limit_problem)}
           </p>
         )}
+        {holder.failure && <Causes holder={holder} causes={holder.failure.causes} />}
         {editing && <LimitEditor holder={holder} onClose={closeEditor} />}
         <div role="status">{answer && <RowOutcome holder={holder} answer={answer} />}</div>
         {expanded && <Details holder={holder} uuid={device?.uuid ?? null} />}
@@ -148,7 +150,13 @@ function RowOutcome({ holder, answer }: { holder: Holder; answer: Answer }): JSX
     <Outcome answer={answer} onDismiss={() => actions.dismiss(holder)}>
       {kept.length > 0 && (
         <>
-          <p>Kept: {kept.map(each => `${each.label} (${formatBytes(each.bytes)})`).join(', ')}.</p>
+          <p>
+            Kept:{' '}
+            {fewest(kept, 5)
+              .map(each => `${each.label} (${formatBytes(each.bytes)})`)
+              .join(', ')}
+            .
+          </p>
           <Button onClick={() => actions.freeAll(holder)}>Drop these too…</Button>
         </>
       )}

@@ -1,0 +1,172 @@
+"""Giving each block to one holder, and finding the least destructive way to release it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ..frameworks import models
+from ..frameworks.base import Block, Framework
+from ..protocol import Role, Step
+from ..remedies import ALL, step
+from ..sizes import MIB
+from . import elsewhere
+from .errors import out_of_memory
+from .search import Search
+from .walk import Key, Root
+
+_KINDS = ("variable", "library", "output", "traceback", "unreachable")
+_ROLES = ("weights", "optimizer", "hooks", None)
+
+
+@dataclass(eq=False)
+class Holding:
+    """The memory on one GPU that is shown under one label."""
+
+    root: Root
+    label: str
+    ordinal: int
+    blocks: dict[Key, Block] = field(default_factory=dict)
+    roles: collections.Counter[Role | None] = field(default_factory=collections.Counter)
+    bytes: int = 0
+
+    @property
+    def role(self) -> Role | None:
+        return max(self.roles, key=self.roles.__getitem__)
+
+
+def _precedence(root: Root) -> tuple[int, ...]:
+    """A model before its optimizer, a part before the whole, and a tensor before a view of it."""
+    size = sum(block.bytes for block in root.blocks.values())
+    viewed = sum(block.viewed for block in root.blocks.values())
+    return _KINDS.index(root.kind), _ROLES.index(root.role), size, -min(size, viewed)
+
+
+class Holdings:
+    def __init__(self, search: Search, frameworks: list[Framework]) -> None:
+        self._search, self._frameworks = search, frameworks
+        self.owner: dict[Key, Holding] = {}
+        self._others: dict[Key, list[Root]] = collections.defaultdict(list)
+        found: dict[tuple[str, int], Holding] = {}
+        roots = sorted((root for root in search.roots if root.blocks), key=_precedence)
+        # Among variables, one that is the tensor comes before one whose graph has saved it.
+        rounds = [(root, False) for root in roots] + [(r, True) for r in roots if r.in_graph]
+        rounds.sort(key=lambda pair: (_KINDS.index(pair[0].kind), pair[1]))
+        for root, in_graph in rounds:
+            for key in root.in_graph if in_graph else root.blocks.keys() - root.in_graph:
+                if key in self.owner:
+                    self._others[key].append(root)
+                    continue
+                block = root.blocks[key]
+                role = block.role or search.roles.get(key) or ("activations" if in_graph else None)
+                label = root.label
+                if role == "gradients" and (root.model or (root.form == "value" and root.parent)):
+                    label = f"{label} (gradients)"
+                elif root.role:
+                    role = root.role
+                holding = found.get((label, key[0]))
+                if holding is None:
+                    holding = found[label, key[0]] = Holding(root, label, key[0])
+                elif holding.root is not root:
+                    self._others[key].append(root)
+                holding.blocks[key] = block
+                holding.roles[role] += block.bytes
+                holding.bytes += block.bytes
+                self.owner[key] = holding
+        self.all = sorted(found.values(), key=lambda each: -each.bytes)
+
+    def holders(self, holding: Holding, keys: Collection[Key]) -> dict[Root, set[Key]]:
+        """Each root that must let go of these blocks, with those that it has."""
+        found = {holding.root: holding.root.blocks.keys() & keys}
+        for key in self._others.keys() & keys:
+            for root in self._others[key]:
+                found.setdefault(root, set()).add(key)
+        return {root: own for root, own in found.items() if own}
+
+    def is_small_view(self, holding: Holding) -> bool:
+        holders = self.holders(holding, holding.blocks)
+        viewed = sum(root.blocks[key].viewed for root, keys in holders.items() for key in keys)
+        return holding.bytes - viewed > MIB and viewed < holding.bytes / 2
+
+    def is_mostly_graph(self, holding: Holding) -> bool:
+        saved = holding.root.in_graph.intersection(holding.blocks)
+        return sum(holding.blocks[key].bytes for key in saved) >= 0.9 * holding.bytes
+
+    def steps(self, holding: Holding, keys: Collection[Key] | None = None) -> list[Step] | None:
+        """What releases a holding, or some of its blocks. None if nothing here does."""
+        root, role = holding.root, holding.role
+        if keys is None:
+            graph_only = root.kind == "variable" and self.is_mostly_graph(holding)
+            keys = root.in_graph.intersection(holding.blocks) if graph_only else holding.blocks
+        holders = self.holders(holding, keys)
+        if root.model and role in root.model.calls:
+            # The call replaces the data of each parameter, whoever refers to the parameter.
+            holders = {
+                r: own for r, own in holders.items() if r is root or r.model or own & r.unowned
+            }
+        elif len(holders) == 1 and (copy := self._copy_call(holding)):
+            return [step(None, code=f"{root.path} = {root.path}.{copy}")]
+        deleted = {
+            id(each.value) for each in holders if each.kind == "variable" and each.path == each.name
+        }
+        steps = []
+        for each, own in holders.items():
+            if each.form == "fixed":
+                return None
+            found = self._step(each, own, role)
+            if each.kind == "output" and id(each.value) in deleted:
+                continue  # an output that is the variable itself goes with the name
+            steps.append(found)
+            if found["path"] == each.path and each.model:
+                steps += (
+                    self._deletion(other) for other in self._search.roots if each in other.reaches
+                )
+        return steps
+
+    def _copy_call(self, holding: Holding) -> str | None:
+        root = holding.root
+        framework = self._search.walker.kind(type(root.value))
+        is_array = root.kind == "variable" and isinstance(framework, Framework)
+        return (
+            getattr(framework, "copy_call", None)
+            if is_array and self.is_small_view(holding)
+            else None
+        )
+
+    def _step(self, root: Root, keys: set[Key], role: Role | None) -> Step:
+        path = root.path
+        if root.label == models.FORGOTTEN_LABEL:
+            return step(models.FORGOTTEN_PATH, code=models.FORGOTTEN_CODE)
+        if not path:
+            return self._deletion(root)
+        if root.model and (
+            call := root.model.calls.get(role if role == "gradients" else root.model.role)
+        ):
+            role = role if role == "gradients" else root.model.role
+            return step(f"{path}[{role}]", call[1].format(path), self._python(root, call[0]))
+        if root.form == "hooks":
+            return step(f"{path}[hooks]", f"what the hooks of {path} have stored")
+        if keys <= root.in_graph and all(each.can_detach(array) for each, array in root.graphs):
+            return step(f"{path}[activations]", f"the autograd graph of {path}; its values stay")
+        if root.form == "cache":
+            return step(f"{path}[...]", f"the cache of {path}", self._python(root, "cache_clear()"))
+        return self._deletion(root)
+
+    def _python(self, root: Root, call: str) -> str:
+        package = root.name.partition(".")[0]
+        known = root.kind == "variable" or (
+            root.name == package and package in self._search.shell.user_ns
+        )
+        return f"{'' if known else f'import {root.name}; '}{root.path}.{call}"
+
+    def _deletion(self, root: Root) -> Step:
+        if root.kind == "unreachable" or root.label == elsewhere.EARLIER_ERRORS:
+            return step("")
+        if root.kind == "traceback" and out_of_memory(root.value.error, self._frameworks):
+            return step("", "%debug for the out-of-memory error")
+        if not root.path:
+            return step(ALL, "the outputs and tracebacks that alone hold GPU memory")
+        if root.form == "container":
+            return step(f"{root.path}[...]", f"the items of {root.path}")
+        return step(root.path, root.path)
