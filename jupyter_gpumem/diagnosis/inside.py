@@ -157,6 +157,8 @@ def cap(situation: Situation, *, room: int) -> Cause:
     facts = situation.facts
     title, fixed = facts["framework"], facts["fixed_at_start"]
     free = f"the GPU has {format_bytes(situation.free)} free"
+    if not situation.gpu_had_room:
+        free = "that would stop the retry too"
     if not facts["cap_is_ours"]:
         share = f" of {format_bytes(facts['cap'])}" if facts["cap"] else ""
         line = facts["uncap"]

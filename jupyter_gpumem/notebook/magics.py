@@ -79,7 +79,7 @@ class GpumemMagics(Magics):
 
     def free_traceback(self, cell: str) -> None:
         facts = self.autofree and current_status(session.current()[0].status())["failure"]
-        if facts and facts["time"] != self._freed and not re.match(r"\s*%*debug\b", cell):
+        if facts and facts["time"] != self._freed and not re.search(r"(?m)^\s*%*debug\b", cell):
             from . import api
 
             self._freed = facts["time"]

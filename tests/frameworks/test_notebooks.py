@@ -11,7 +11,16 @@ pytestmark = pytest.mark.frameworks
 
 PROMISES = {
     "tour": ["(70%) per GPU", "this kernel", "history[...]", "peak", "Freed", "Deleted history"],
-    "recover-from-oom": ["traceback now pins", "last traceback", "Freed", "batches of 64"],
+    "recover-from-oom": [
+        "step does not fit",
+        "earlier error's traceback",
+        "Freed",
+        "The step fits",
+        "`%gpumem free losses[activations]`",
+        "losses[...]",
+        "Detached losses",
+        "The step fits",
+    ],
 }
 
 

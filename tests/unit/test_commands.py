@@ -26,7 +26,10 @@ def test_the_magic_and_the_status_have_it(notebook, command):
 
 
 def test_json_gives_only_declared_arguments(command):
-    assert command.from_json({"twice": True, "words": ["a"], "other": 1}) == {"twice": True}
+    declared = {"twice": True, "words": ["a"]}
+    assert command.from_json(declared | {"other": 1}) == declared
+    with pytest.raises(ValueError, match="words"):
+        command.from_json({"words": "a"})
     with pytest.raises(ValueError, match="twice"):
         command.from_json({"twice": "yes"})
 

@@ -98,3 +98,27 @@ def test_a_confirmation_does_not_cover_the_cell_that_it_waited_for(notebook):
     notebook.run("take(20)")
     release = local.session().run("free", local.read_gpus, {"all": True}, waited=True)
     assert (release["freed"], [each["bytes"] for each in release["kept"]]) == (10 * MIB, [20 * MIB])
+
+
+@pytest.mark.parametrize(
+    ("paths", "mib", "left"),
+    [
+        ("run.buffer", 24, "not hasattr(run, 'buffer')"),
+        ("run.buffer[...]", 24, "run.buffer == []"),
+        ("run.buffer[0] run.buffer[-1]", 24, "run.buffer == []"),
+        ("run.buffer[1] run.buffer[-1]", 16, "len(run.buffer) == 1"),
+        ("run.table['x']", 32, "run.table == {}"),
+    ],
+)
+def test_a_path_takes_only_what_it_names(notebook, paths, mib, left):
+    notebook.run("class Run: pass\nrun = Run()")
+    notebook.run("run.model, run.buffer, run.table = take(4), [take(8), take(16)], {'x': take(32)}")
+    assert notebook.freed_by(f"%gpumem free {paths}") == mib
+    notebook.run(f"assert {left} and run.model")
+
+
+@pytest.mark.parametrize("path", ["x.missing", "x[5]", "x[weights]", "pair[0]", "x[print(1)]"])
+def test_a_bad_path_changes_nothing(notebook, path):
+    notebook.run("x, pair, good = [take(8)], (take(8),), take(8)")
+    assert "nothing was changed" in notebook.run(f"%gpumem free good {path}", fails=True)
+    assert notebook.gpu.allocated == 24 << 20

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import jupyter_gpumem as gm
 from tests.support import MIB
 
 
@@ -12,26 +13,72 @@ def hint(notebook, code):
     return re.findall(r"[\d.]+ [MG]iB", text), re.findall("`(.*?)`", text)
 
 
-def test_a_traceback_that_pins_memory(notebook):
+def test_a_call_that_does_not_fit_and_its_traceback(notebook):
     notebook.run("def fit():\n    first = take(5120)\n    take(5120)")
     figures, [command] = hint(notebook, "fit()")
-    assert figures == ["5.0 GiB"]
+    assert (figures[-1], gm.why().causes[0].code) == ("5.0 GiB", "too-large")
     assert notebook.freed_by(command) == 5120
 
 
-def test_the_kernels_own_variables(notebook):
-    assert hint(notebook, "held = take(5844)\ntake(4096)") == (["6.0 GiB"], ["%gpumem why"])
+def test_an_earlier_errors_traceback(notebook):
+    notebook.run("def fit(mib):\n    first = take(mib)\n    take(mib)")
+    notebook.run("fit(7000)", fails=True)
+    assert hint(notebook, "fit(1000)") == (["6.8 GiB"], ["%gpumem free"])
+    assert gm.why().causes[0].code == "earlier-error"
+    notebook.run("%gpumem free\nfit(1000)")
+
+
+def test_only_as_many_variables_go_as_must_and_none_that_the_cell_needs(notebook):
+    notebook.run("needed, old, spare = take(3000), take(2500), take(1000)")
+    assert hint(notebook, "needed, take(2000);") == (["2.4 GiB"], ["%gpumem free old"])
 
 
 def test_the_users_limit(notebook):
     notebook.run("%gpumem limit 1GB")
-    assert hint(notebook, "take(2048)") == (["1.0 GiB", "7.7 GiB"], ["%gpumem limit"])
+    figures, [command] = hint(notebook, "take(2048)")
+    assert figures == ["1.0 GiB", "7.7 GiB"]
+    notebook.run(f"{command}\ntake(2048);")
 
 
-def test_another_job_and_not_a_limit_that_would_not_help(notebook):
+def test_another_job_comes_before_a_limit_that_would_not_help_alone(notebook):
     notebook.gpu.jobs[4242] = 7168 * MIB
     notebook.run("%gpumem limit 1GB")
-    assert hint(notebook, "take(2048)") == (["7.0 GiB"], ["%gpumem kill 4242"])
+    figures, [kill, limit] = hint(notebook, "take(2048)")
+    assert (figures, kill) == (["7.0 GiB", "1.0 GiB"], "%gpumem kill 4242")
+    del notebook.gpu.jobs[4242]
+    notebook.run(f"{limit}\ntake(2048);")
+
+
+def test_a_job_whose_end_would_not_make_the_room_is_not_blamed(notebook):
+    notebook.gpu.jobs[4242] = 500 * MIB
+    notebook.run("old = take(6000)")
+    assert hint(notebook, "take(4000)") == (["5.9 GiB"], ["%gpumem free old"])
+
+
+def test_several_small_holders_are_named_together(notebook):
+    notebook.gpu.jobs |= {4242: 3000 * MIB, 4243: 2500 * MIB}
+    assert hint(notebook, "take(7000)")[1] == ["%gpumem kill 4242", "%gpumem kill 4243"]
+
+
+def test_the_hint_shows_under_capture(notebook):
+    assert "more than the whole GPU" in notebook.run("%%capture\ntake(10240)")
+
+
+@pytest.mark.parametrize(("cell", "mib"), [("pass", 0), ("%debug", 5120), ("# see\n%debug", 5120)])
+def test_autofree_drops_the_traceback_unless_it_is_wanted(notebook, cell, mib):
+    notebook.shell.register_magic_function(lambda _: None, magic_name="debug")
+    notebook.run("%config GpumemMagics.autofree = True")
+    notebook.run("def fit():\n    first = take(5120)\n    take(5120)")
+    notebook.run("fit()", fails=True)
+    notebook.run(cell)
+    assert notebook.gpu.allocated == mib * MIB
+
+
+def test_autofree_leaves_other_errors_alone(notebook):
+    notebook.run("%config GpumemMagics.autofree = True")
+    notebook.run("def fit():\n    first = take(64)\n    1 / 0\nfit()", fails=True)
+    notebook.run("pass")
+    assert notebook.gpu.allocated == 64 * MIB
 
 
 def test_more_than_the_gpu_has(notebook):

@@ -13,7 +13,7 @@ from jupyter_gpumem.kernel.inspection.search import search_session, searching
     [
         ("x = take(64)", "x"),
         ("x = [take(32), (take(32),)]", "x[...]"),
-        ("x = {'key': {frozenset([take(64)])}}", "x[...]"),
+        ("x = {'key': {frozenset([take(64)])}}", "x['key'][...]"),
         ("class Run: pass\nx = Run(); x.buffer, x.me = take(64), x", "x.buffer"),
         ("class Run: __slots__ = ['buffer']\nx = Run(); x.buffer = take(64)", "x.buffer"),
         ("class x: table = take(64)", "x.table"),
@@ -87,3 +87,19 @@ def test_a_search_that_runs_out_of_time_names_what_it_skipped(notebook):
         search_session(search)
         assert [root.name for root in search.roots] == ["first"]
         assert "huge" in search.skipped
+
+
+def test_why_with_a_name_goes_one_level_down(notebook):
+    notebook.run("runs = {'a': [take(8), take(16)], 'b': take(32)}\nother = take(64)")
+    parts = gm.why("runs").devices[0].parts
+    assert [(p.label, p.bytes >> 20) for p in parts] == [("runs['b']", 32), ("runs['a'][...]", 24)]
+    assert "runs['a'][1]" in notebook.run("%gpumem why runs['a']")
+    assert "did you mean runs?" in notebook.run("%gpumem why rums", fails=True)
+
+
+def test_hundreds_of_outputs_take_a_few_rows(notebook):
+    for _ in range(100):
+        notebook.run("take(2)")
+    assert len(notebook.run("%gpumem why").splitlines()) <= 12
+    [remedy] = {part.remedy for part in gm.why().devices[0].parts if part.kind == "output"}
+    assert notebook.freed_by(remedy) == 200

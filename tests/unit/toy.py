@@ -104,7 +104,8 @@ class Adapter(Framework):
         return (Array,)
 
     def blocks(self, array):
-        yield Block(0, id(array.storage), array.storage.size, array.size)
+        if array.storage in self.gpu.storages:  # and not an earlier test's garbage
+            yield Block(0, id(array.storage), array.storage.size, array.size)
 
     def is_out_of_memory(self, error):
         return isinstance(error, OutOfMemoryError)

@@ -1,0 +1,60 @@
+"""How long `why` and the hint take in a crowded PyTorch kernel.
+
+The session has 100,000 GPU tensors in a list, a dictionary and the user's own objects, and a million
+other objects. Each figure is the median of five. The hint's is the time that it adds to a failing cell.
+"""
+
+import contextlib
+import statistics
+import sys
+import time
+
+from benchmarks.common import row
+from scripts import environments
+from tests.support.kernel import Kernel
+from tests.support.machine import Machine
+
+ROUNDS = 5
+SESSION = """
+%load_ext jupyter_gpumem
+import jupyter_gpumem as gm, torch
+def small(): return torch.empty(4096, dtype=torch.uint8, device="cuda")
+class Sample:
+    def __init__(self): self.features = small()
+kept = [small() for _ in range(60_000)]
+by_name = {f"key{n}": small() for n in range(30_000)}
+samples = [Sample() for _ in range(10_000)]
+records = [{"id": n, "tags": [n], "text": str(n)} for n in range(250_000)]
+"""
+TOO_MUCH = "torch.empty(7500 << 20, dtype=torch.uint8, device='cuda')"
+NAMED = "sum(p.bytes for p in gm.why().devices[0].parts if p.kind == 'variable')"
+
+
+def median_seconds(kernel: Kernel, code: str, *, fails: bool = False) -> float:
+    samples = []
+    for _ in range(ROUNDS):
+        began = time.perf_counter()
+        kernel.run(code, fails=fails)
+        samples.append(time.perf_counter() - began)
+    return statistics.median(samples)
+
+
+def main() -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        python = str(environments.prepare("torch"))
+    with contextlib.ExitStack() as stack:
+        machine = stack.enter_context(contextlib.closing(Machine()))
+        kernel = stack.enter_context(contextlib.closing(Kernel.start(machine, python)))
+        plain = stack.enter_context(contextlib.closing(Kernel.start(machine, python)))
+        kernel.run(SESSION)
+        why, named = median_seconds(kernel, "%gpumem why"), kernel.value(NAMED) / (100_000 * 4096)
+        hint = median_seconds(kernel, TOO_MUCH, fails=True)
+        plain.run("import torch")
+        hint -= median_seconds(plain, TOO_MUCH, fails=True)
+    measure = "`why`, with 100,000 tensors and a million other objects"
+    row(measure, f"{why:.2f} s, {named:.0%} named", "", "about 1 s", met=why < 1.2 and named == 1)
+    row("The hint, in the same session", f"{hint:.2f} s", "", "under 0.5 s", met=hint < 0.5)
+
+
+if __name__ == "__main__":
+    main()

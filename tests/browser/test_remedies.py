@@ -1,0 +1,64 @@
+"""Causes and remedies in the sidebar, in a notebook that never loads the extension."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.lab import write_notebook
+from tests.casebook.case import PRELUDES
+from tests.support import MIB
+from tests.support.server import add_kernelspec
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(400)]
+
+TRAIN = """
+x = nn.Sequential(nn.Linear(8192, 8192), nn.Linear(8192, 8192)).cuda()
+opt = torch.optim.AdamW(x.parameters())
+loss = x(torch.empty(8, 8192, device="cuda")).sum(); loss.backward(); opt.step()
+"""
+
+
+def test_remedies_are_buttons(machine, start_lab, python_with):
+    add_kernelspec(machine, "torch", python_with("torch"))
+    lab = start_lab(machine)
+    cells = [PRELUDES["torch"] + TRAIN, "model = x; del x", "old = gpu(4000)", "new = gpu(4000)"]
+    write_notebook(lab.server, "train.ipynb", *cells, "%gpumem why", kernel="torch")
+    lab.visit()
+    lab.show_sidebar()
+    lab.open("train.ipynb")
+    lab.run(0)
+    row, [pid] = lab.sidebar.row("train.ipynb"), lab.server.holder("train.ipynb")["pids"]
+    lab.sidebar.button("Details", "train.ipynb").click()
+    expect(row).to_contain_text("x (gradients)")
+
+    # A cell that changes no figure still changes the names.
+    lab.run(1)
+    expect(row).to_contain_text("model (gradients)")
+    expect(row).not_to_contain_text("x (gradients)")
+    before = machine.held(pid)
+    row.get_by_role("button", name="Release: model (gradients)").click()
+    expect(lab.dialog).to_contain_text("You lose the gradients of model.")
+    lab.screenshot("remedy-question")
+    assert machine.held(pid) == before
+    lab.confirm("Release")
+    expect(row).to_contain_text("Freed")
+    assert before - machine.held(pid) >= 512 * MIB
+
+    lab.run(2)
+    output = lab.run(3)
+    expect(output).to_contain_text("OutOfMemoryError")
+    causes = row.get_by_role("group", name="Out of memory")
+    expect(causes).to_contain_text("3.9 GiB is held by old")
+    toasts = lab.page.locator(".Toastify__toast")
+    expect(toasts).to_have_count(1)
+    expect(toasts).to_contain_text("train.ipynb ran out of GPU memory. 3.9 GiB is held by old")
+    expect(output).not_to_contain_text("gpumem:")
+    lab.screenshot("remedy-oom")
+
+    toasts.get_by_role("button", name="Release…").click()
+    expect(lab.dialog).to_contain_text("old")
+    lab.confirm("Release")
+    expect(causes).to_have_count(0)
+    expect(lab.run(3)).not_to_contain_text("OutOfMemoryError")
+    expect(lab.run(4)).to_contain_text("optimizer state")
+    lab.cell(4).scroll_into_view_if_needed()
+    lab.screenshot("remedy-why")

@@ -1,0 +1,42 @@
+"""A situation in which a notebook runs out of GPU memory, and the right answer to it."""
+
+from dataclasses import dataclass, field
+
+# gpu(mib) allocates. The simulated GPU has 8192 MiB.
+PRELUDES = {
+    "torch": """
+import torch
+from torch import nn
+torch.backends.cudnn.enabled = False
+def gpu(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+""",
+    "tensorflow": """
+import tensorflow as tf
+def gpu(mib):
+    with tf.device("GPU:0"): return tf.fill([mib, 1 << 18], 1.0)
+""",
+    "jax": """
+import jax, numpy
+def gpu(mib): return jax.device_put(numpy.zeros(mib << 20, numpy.uint8)).block_until_ready()
+""",
+}
+
+
+@dataclass(kw_only=True)
+class Case:
+    name: str
+    after: str = ""  # the public report that it is rebuilt from
+    framework: str = "torch"
+    gpus: int = 1
+    files: dict = field(default_factory=dict)
+    job: str = ""  # Python for the test's process, which has `machine` and `Place`
+    neighbour: str = ""  # a cell of another notebook, which runs first
+    first: str = ""  # before the framework is imported
+    cells: str  # divided by "# %%". The last one runs out, and so does one marked "# %% fails".
+    cause: str | None  # None for a healthy session, in which no cell fails
+    says: tuple = ()  # in the hint's first line
+    rows: dict = field(default_factory=dict)  # of `why`, by label: the role and the MiB
+    retry: str = ""  # in place of the last cell; {remedy} stands for what the hint printed
+    frees: int = 0  # the MiB that the driver must get back, at least
+    loses: tuple = ()  # the only variables that may go
+    keeps: str = "True"  # must hold after the retry

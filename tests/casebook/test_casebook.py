@@ -1,0 +1,109 @@
+"""One judge for every case. It knows only what the user sees: it does what the hint prints."""
+
+import re
+
+import pytest
+
+from tests.casebook import neighbours, pools, torch_memory, trainers
+from tests.casebook.case import PRELUDES
+from tests.machine.scenes import Place
+from tests.support import MIB, wait_for
+from tests.support.server import add_kernelspec
+
+pytestmark = pytest.mark.frameworks
+CASES = [*torch_memory.CASES, *trainers.CASES, *neighbours.CASES, *pools.CASES]
+WHY = "__import__('dataclasses').asdict(__import__('jupyter_gpumem').why())"
+NAMES = "[name for name in globals() if not name.startswith('_')]"
+
+
+class Notebook:
+    def __init__(self, server, name, cells):
+        self.server, self.name, self.cells = server, name, cells
+        self.start("")
+
+    def start(self, first):
+        self.kernel = self.server.open(self.name, "case")
+        self.kernel.run(f"%load_ext jupyter_gpumem\n{first}")
+        for cell in self.cells:
+            self.kernel.run(cell.removeprefix(" fails"), fails=cell.startswith(" fails"))
+
+    def restart(self, first):
+        self.server.api("DELETE", f"api/kernels/{self.kernel.id}")
+        wait_for(lambda: not any(self.kernel.pid in gpu["pids"] for gpu in self.gpus()))
+        self.name = f"again-{self.name}"
+        self.start(first)
+
+    def gpus(self):
+        return self.server.machine.gpus()
+
+
+def follow(hint, mine, neighbour):
+    """Do what the first cause says, and what the hint says to do before the retry."""
+    advice = hint[0].partition("to prevent it")[0]
+    commands = [each for each in re.findall("`(.*?)`", advice) if each != "%gpumem why"]
+    if "Restart that notebook" in advice:
+        neighbour.restart(*commands)
+    elif re.search("[Rr]estart,? and run", advice):
+        mine.restart(*commands)
+        return commands
+    else:
+        where = neighbour if re.search("run `[^`]*` there", advice) else mine
+        for command in commands:
+            where.kernel.run(command, answer="y")
+    if "Then restart this kernel" in advice:
+        mine.restart("")
+    elif "before the retry" in hint[-1]:
+        for command in re.findall("`(.*?)`", hint[-1]):
+            mine.kernel.run(command)
+    return commands
+
+
+def check_why(case, mine):
+    explanation = mine.kernel.value(WHY)
+    print(mine.kernel.run("%gpumem why").text)
+    parts = [part for device in explanation["devices"] for part in device["parts"]]
+    nameless = sum(part["bytes"] for part in parts if part["kind"] == "unreachable")
+    assert nameless <= 0.05 * sum(part["bytes"] for part in parts)
+    found = {part["label"]: (part["role"], part["bytes"] / MIB) for part in parts}
+    for label, (role, mib) in case.rows.items():
+        assert found.get(label) == (role, pytest.approx(mib, rel=0.02)), label
+    return explanation, parts
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case, make_machine, start_server, python_with):
+    machine = make_machine(gpus=case.gpus)
+    add_kernelspec(machine, "case", python_with(case.framework))
+    server = start_server(machine, env=machine.env(empty_math=case.framework != "torch"))
+    for name, text in case.files.items():
+        (server.root / name).write_text(text)
+    exec(case.job, {"machine": machine, "Place": Place})
+    prelude, neighbour = PRELUDES[case.framework], None
+    if case.neighbour:
+        neighbour = Notebook(server, "neighbour.ipynb", [prelude, case.neighbour])
+    *cells, last = case.cells.split("# %%")
+    mine = Notebook(server, "mine.ipynb", [case.first, prelude, *cells])
+    text = mine.kernel.run(last, fails=case.cause is not None).text
+    hint = re.findall("(?m)^gpumem: (.*)", text)
+    print(*hint, sep="\n")
+    explanation, parts = check_why(case, mine)
+
+    if case.cause is None:
+        assert not hint and not explanation["causes"]
+        named = [p for p in parts if p["kind"] not in ("cache", "context", "unreachable")]
+        assert {p["label"] for p in named if p["bytes"] >= 8 * MIB} == set(case.rows)
+        assert not [p for p in named if "graph" in p["detail"] and p["bytes"] >= 8 * MIB]
+        return
+
+    assert 1 <= len(hint) <= 4
+    assert explanation["causes"][0]["code"] == case.cause
+    assert explanation["causes"][0]["message"] == hint[0]
+    assert [words for words in case.says if words not in hint[0]] == []
+    names, used = mine.kernel.value(NAMES), machine.gpus()[0]["used"]
+    commands = follow(hint, mine, neighbour)
+    assert used - machine.gpus()[0]["used"] >= case.frees * MIB
+    mine.kernel.run(case.retry.replace("{remedy}", "; ".join(commands[:1])) or last)
+    assert set(names) - set(mine.kernel.value(NAMES)) == set(case.loses)
+    assert mine.kernel.value(f"bool({case.keeps})")
+    if neighbour and not re.search("%gpumem kill", hint[0]):
+        assert machine.held(neighbour.kernel.pid)
