@@ -1,7 +1,7 @@
 """How long `why` and the hint take in a crowded PyTorch kernel.
 
-The session has 100,000 GPU tensors in a list, a dictionary and the user's own objects, and a million
-other objects. Each figure is the median of five. The hint's is the time that it adds to a failing cell.
+The session has 100,000 GPU tensors in a list, a dictionary and the user's own objects, and a
+million other objects. Each figure is the median of five. The hint's is what it adds to a cell.
 """
 
 import contextlib

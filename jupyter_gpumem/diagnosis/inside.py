@@ -13,7 +13,9 @@ from .situation import SLACK, Situation
 
 _NOUNS = {"optimizer": "optimizer state", "other": "other tensors", "hooks": "hooks' stores"}
 _MODEL = ("weights", "gradients", "optimizer")
+_REMADE = ("[gradients]", "[activations]")
 GROWTH = "%gpumem growth on"
+_INSTEAD = "first, in place of any line that sets a limit."
 
 
 def cause(code: CauseCode, size: float, message: str, remedy: Remedy) -> Cause:
@@ -89,15 +91,21 @@ def _enough(found: list[Suspect], situation: Situation) -> list[Suspect]:
         return found
     needed = situation.lacked + SLACK
 
-    def loses(each: Suspect) -> bool:
-        return each["steps"] is None or any(step["loses"] for step in each["steps"])
-
-    # What loses nothing, and then the largest, so that as few things as possible go.
+    # What loses least, and then the largest, so that as few things as possible go.
     chosen: list[Suspect] = []
-    for each in sorted(found, key=lambda each: (loses(each), -each["bytes"])):
+    for each in sorted(found, key=lambda each: (_harm(each), -each["bytes"])):
         if sum(one["bytes"] for one in chosen) < needed:
             chosen.append(each)
+    for each in chosen[::-1]:  # the last may be enough without the first
+        if sum(one["bytes"] for one in chosen) - each["bytes"] >= needed:
+            chosen.remove(each)
     return chosen
+
+
+def _harm(suspect: Suspect) -> int:
+    """0 if nothing is lost, 1 if only what the next step makes again, and otherwise 2."""
+    lost = [step["path"] or "" for step in suspect["steps"] or () if step["loses"]]
+    return max((1 if path.endswith(_REMADE) else 2 for path in lost), default=0)
 
 
 def _held(code: CauseCode, found: list[Suspect], situation: Situation) -> Cause:
@@ -165,7 +173,7 @@ def cap(situation: Situation, *, room: int) -> Cause:
         if fixed:
             message = (
                 f"{title} stopped at its own share{share}, and {free}. Restart, and run `{line}` "
-                "first."
+                f"{_INSTEAD}"
             )
             return cause(
                 "own-pool", room, message, remedies.after_restart(f"{line}  # after a restart")
@@ -194,7 +202,7 @@ def cap(situation: Situation, *, room: int) -> Cause:
         return cause(
             "own-limit",
             room,
-            f"{message}Restart, and run `{line}` first.",
+            f"{message}Restart, and run `{line}` {_INSTEAD}",
             remedies.after_restart(f"{line}  # after a restart"),
         )
     button = Button(command="limit", holder=None, body={"limit": limit})

@@ -31,7 +31,9 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     room = (situation.free or 0) + sum(each["bytes"] for each in from_outside[:1])
     # Under a cap that is far below the GPU's size, it is the cap and not the step that is unusual.
     capped = situation.gpu_had_room or (situation.cap_lacked > 0 and bool(from_outside))
-    if step >= max(situation.capacity / 4, room / 2 if capped else 0):
+    # Beside something larger that the user can drop, there is no telling that the step is at fault.
+    wasted = max((each["bytes"] for each in causes if each not in from_outside), default=0)
+    if step >= max(situation.capacity / 4, wasted, room / 2 if capped else 0):
         causes.append(inside.too_large(situation))
     causes.sort(key=lambda each: -each["bytes"])
     if elsewhere:  # moving costs nobody else anything

@@ -11,7 +11,7 @@ from ..kernel.sizes import MIB, format_bytes
 from .text import Row, Section
 
 _GROUPS = {"optimizer": "optimizer state", "variable": "other variables", "library": "libraries"}
-_GROUPS |= {"traceback": "tracebacks", "output": "outputs", "unreachable": "unnamed"}
+_GROUPS |= {"traceback": "tracebacks", "output": "outputs", "unreachable": "unreachable"}
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,9 @@ def _row(part: Part) -> Row:
     details = "; ".join(filter(None, [role, part.detail]))
     loses = f"loses {part.loses}" if part.loses else "loses nothing"
     lines = tuple(part.remedy.splitlines())
-    if not part.remedy.startswith(("%", "import")) and "\n" not in part.remedy:  # it is prose
-        return Row(part.label, format_bytes(part.bytes), "; ".join(filter(None, [details, *lines])))
+    if not part.remedy.startswith(("%", "import")) and "\n" not in part.remedy:
+        prose = part.remedy.removeprefix("# ")
+        return Row(part.label, format_bytes(part.bytes), "; ".join(filter(None, [details, prose])))
     return Row(
         part.label,
         format_bytes(part.bytes),

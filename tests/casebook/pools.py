@@ -14,7 +14,8 @@ CASES = [
         framework="tensorflow",
         cells="""
 import keras
-model = keras.Sequential([keras.Input((8192,)), keras.layers.Dense(8192, kernel_initializer="ones")])
+layer = keras.layers.Dense(8192, kernel_initializer="ones")
+model = keras.Sequential([keras.Input((8192,)), layer])
 model.compile("adam", "mse")
 model.optimizer.build(model.trainable_variables)""",
         cause=None,
@@ -85,9 +86,9 @@ model.optimizer.build(model.trainable_variables)""",
         name="jax-keeps-each-steps-result",
         framework="jax",
         first="%gpumem limit 1GB",
-        cells="history = []\n# %%\nfor _ in range(30): history.append(gpu(50))",
+        cells="history = []\n# %%\nfor _ in range(20): history.append(gpu(64))",
         cause="variables",
         says=("history", "RAM"),
-        retry="for _ in range(30): history.append(numpy.array(gpu(50)))",
+        retry="for _ in range(20): history.append(numpy.array(gpu(64)))",
     ),
 ]

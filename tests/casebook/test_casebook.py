@@ -1,5 +1,6 @@
 """One judge for every case. It knows only what the user sees: it does what the hint prints."""
 
+import functools
 import re
 
 import pytest
@@ -8,7 +9,6 @@ from tests.casebook import neighbours, pools, torch_memory, trainers
 from tests.casebook.case import PRELUDES
 from tests.machine.scenes import Place
 from tests.support import MIB, wait_for
-from tests.support.server import add_kernelspec
 
 pytestmark = pytest.mark.frameworks
 CASES = [*torch_memory.CASES, *trainers.CASES, *neighbours.CASES, *pools.CASES]
@@ -17,24 +17,20 @@ NAMES = "[name for name in globals() if not name.startswith('_')]"
 
 
 class Notebook:
-    def __init__(self, server, name, cells):
-        self.server, self.name, self.cells = server, name, cells
-        self.start("")
+    def __init__(self, machine, start, first, cells):
+        self.machine, self._start, self._first, self._cells = machine, start, first, cells
+        self._run_all(first)
 
-    def start(self, first):
-        self.kernel = self.server.open(self.name, "case")
+    def _run_all(self, first):
+        self.kernel = self._start()
         self.kernel.run(f"%load_ext jupyter_gpumem\n{first}")
-        for cell in self.cells:
+        for cell in self._cells:
             self.kernel.run(cell.removeprefix(" fails"), fails=cell.startswith(" fails"))
 
-    def restart(self, first):
-        self.server.api("DELETE", f"api/kernels/{self.kernel.id}")
-        wait_for(lambda: not any(self.kernel.pid in gpu["pids"] for gpu in self.gpus()))
-        self.name = f"again-{self.name}"
-        self.start(first)
-
-    def gpus(self):
-        return self.server.machine.gpus()
+    def restart(self, line="", *, instead=False):
+        self.kernel.client.shutdown()
+        wait_for(lambda: not any(self.kernel.pid in gpu["pids"] for gpu in self.machine.gpus()))
+        self._run_all(line if instead else f"{line}\n{self._first}")
 
 
 def follow(hint, mine, neighbour):
@@ -44,14 +40,14 @@ def follow(hint, mine, neighbour):
     if "Restart that notebook" in advice:
         neighbour.restart(*commands)
     elif re.search("[Rr]estart,? and run", advice):
-        mine.restart(*commands)
+        mine.restart(*commands, instead="in place of" in advice)
         return commands
     else:
         where = neighbour if re.search("run `[^`]*` there", advice) else mine
         for command in commands:
             where.kernel.run(command, answer="y")
     if "Then restart this kernel" in advice:
-        mine.restart("")
+        mine.restart()
     elif "before the retry" in hint[-1]:
         for command in re.findall("`(.*?)`", hint[-1]):
             mine.kernel.run(command)
@@ -62,7 +58,8 @@ def check_why(case, mine):
     explanation = mine.kernel.value(WHY)
     print(mine.kernel.run("%gpumem why").text)
     parts = [part for device in explanation["devices"] for part in device["parts"]]
-    nameless = sum(part["bytes"] for part in parts if part["kind"] == "unreachable")
+    loose = [part for part in parts if part["kind"] == "unreachable"]
+    nameless = sum(part["bytes"] for part in loose if "reference cycles" not in part["label"])
     assert nameless <= 0.05 * sum(part["bytes"] for part in parts)
     found = {part["label"]: (part["role"], part["bytes"] / MIB) for part in parts}
     for label, (role, mib) in case.rows.items():
@@ -71,28 +68,32 @@ def check_why(case, mine):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_case(case, make_machine, start_server, python_with):
+def test_case(case, make_machine, start_kernel, python_with):
     machine = make_machine(gpus=case.gpus)
-    add_kernelspec(machine, "case", python_with(case.framework))
-    server = start_server(machine, env=machine.env(empty_math=case.framework != "torch"))
     for name, text in case.files.items():
-        (server.root / name).write_text(text)
+        (machine.folder / name).write_text(text)
     exec(case.job, {"machine": machine, "Place": Place})
-    prelude, neighbour = PRELUDES[case.framework], None
-    if case.neighbour:
-        neighbour = Notebook(server, "neighbour.ipynb", [prelude, case.neighbour])
+
+    def notebook(name, first, *cells):
+        path = str(machine.folder / name)
+        env = machine.env(empty_math=case.framework != "torch", JPY_SESSION_NAME=path)
+        start = functools.partial(start_kernel, machine, python_with(case.framework), env=env)
+        return Notebook(machine, start, first, [PRELUDES[case.framework], *cells])
+
+    neighbour = case.neighbour and notebook("neighbour.ipynb", "", case.neighbour)
     *cells, last = case.cells.split("# %%")
-    mine = Notebook(server, "mine.ipynb", [case.first, prelude, *cells])
+    mine = notebook("mine.ipynb", case.first, *cells)
     text = mine.kernel.run(last, fails=case.cause is not None).text
     hint = re.findall("(?m)^gpumem: (.*)", text)
     print(*hint, sep="\n")
     explanation, parts = check_why(case, mine)
 
     if case.cause is None:
-        assert not hint and not explanation["causes"]
+        assert hint == explanation["causes"] == []
         named = [p for p in parts if p["kind"] not in ("cache", "context", "unreachable")]
         assert {p["label"] for p in named if p["bytes"] >= 8 * MIB} == set(case.rows)
         assert not [p for p in named if "graph" in p["detail"] and p["bytes"] >= 8 * MIB]
+        assert not [p for p in parts if "fragmentation" in p["detail"]]
         return
 
     assert 1 <= len(hint) <= 4

@@ -212,7 +212,6 @@ net = Net(); gc.collect(); del net
 # %%
 net = Net()""",
         cause="variables",
-        says=("cycles",),
         frees=4000,
     ),
     in_a_module("a-modules-global", "engine.CACHE[1] = gpu(2000)", "engine.CACHE"),

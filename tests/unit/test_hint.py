@@ -1,5 +1,6 @@
 """The hint under an out-of-memory error, judged by its figures and the commands that it gives."""
 
+import gc
 import re
 
 import pytest
@@ -31,6 +32,15 @@ def test_an_earlier_errors_traceback(notebook):
 def test_only_as_many_variables_go_as_must_and_none_that_the_cell_needs(notebook):
     notebook.run("needed, old, spare = take(3000), take(2500), take(1000)")
     assert hint(notebook, "needed, take(2000);") == (["2.4 GiB"], ["%gpumem free old"])
+
+
+def test_garbage_is_not_named_beside_a_variable_that_must_go_anyway(notebook):
+    gc.disable()
+    notebook.run("old, loop = take(4000), [take(500)]\nloop += [loop]")
+    try:
+        assert hint(notebook, "del loop\ntake(5000)") == (["3.9 GiB"], ["%gpumem free old"])
+    finally:
+        gc.enable()
 
 
 def test_the_users_limit(notebook):

@@ -1,6 +1,7 @@
 """The search, and the parts that why makes of it."""
 
 import gc
+import sys
 
 import pytest
 
@@ -51,6 +52,12 @@ def test_each_kind_of_holder_is_a_part(notebook):
         ]
     finally:
         gc.enable()
+
+
+def test_an_output_is_not_charged_to_another_name_for_the_notebook(notebook, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__mp_main__", notebook.shell.user_module)
+    notebook.run("take(20)")
+    assert ("output", 20) in notebook.parts().values()
 
 
 def test_shared_memory_counts_once_and_its_remedy_names_every_holder(notebook):

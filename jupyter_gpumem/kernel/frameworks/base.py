@@ -93,7 +93,7 @@ class Framework(ABC):
     keeps_pool = False
     copy_call: str | None = None  # gives a view a storage of its own
     defragment = ""  # the line that prevents fragmentation in a new kernel
-    uncap = "%gpumem limit 1"  # the line that lifts a cap which is not ours
+    uncap = "%gpumem limit 100%"  # the line that lifts a cap which is not ours
 
     def __init__(self) -> None:
         self.wanted = Wanted()

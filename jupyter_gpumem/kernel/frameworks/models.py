@@ -115,7 +115,8 @@ def _keras_parts(layer: object, seen: set[int]) -> Iterator[object]:
     if id(layer) not in seen:
         seen.add(id(layer))
         yield layer
-        for each in _fields(layer)["_layers"]:
+        functional = _fields(layer).get("_functional")  # a Sequential's twin
+        for each in (*_fields(layer)["_layers"], *([] if functional is None else [functional])):
             yield from _keras_parts(each, seen)
 
 

@@ -58,6 +58,7 @@ def search_elsewhere(search: Search, *, anything_missing: bool = True) -> None:
         loose.label = CYCLES if finished else UNSEARCHED
         for root in (earlier, forgotten, loose):
             root.blocks = {key: root.blocks[key] for key in missing.keys() & root.blocks.keys()}
+            root.in_graph.intersection_update(root.blocks)
             root.reaches.clear()
             search.roots.append(root)
             missing = {key: size for key, size in missing.items() if key not in root.blocks}
@@ -125,7 +126,12 @@ def _search_modules(
         return 0 if paths.is_users_module(name) else 2 if common else 1
 
     namespaces = introspect.module_globals()
-    names = [name for name in reversed(namespaces) if name.partition(".")[0] not in _SHELLS]
+    names = [
+        name
+        for name, each in reversed(namespaces.items())
+        # multiprocessing and others give the notebook's own module a second name.
+        if name.partition(".")[0] not in _SHELLS and each is not search.shell.user_global_ns
+    ]
     seen: dict[int, object] = {id(each): each for each in retained.held_by_the_shell(search.shell)}
     unfound = set(missing).difference(*(root.blocks for root in search.roots))
     for rank, name in sorted(((tier(name), name) for name in names), key=lambda pair: pair[0]):

@@ -175,13 +175,17 @@ class _Sorter:
         if holding.bytes < MIB or len(self._facts["suspects"]) >= _MOST_SUSPECTS:
             return
         codes: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
-        if root.label == models.FORGOTTEN_LABEL:
+        label = holding.label
+        if label == elsewhere.UNSEARCHED:  # as a rule it is garbage, which takes longer to prove
+            label = "objects that no variable reaches"
+            advice = "If they stay, `%gpumem why` has the time to find their holder."
+        elif label == models.FORGOTTEN_LABEL:
             advice = "In a loop, run that at the start of each pass."
         elif holding.role == "hooks":
             advice = "The hooks will store more until they are removed."
         self._add(
             codes.get(root.kind, "variables"),
-            holding.label,
+            label,
             holding.bytes,
             self._holdings.steps(holding),
             advice,

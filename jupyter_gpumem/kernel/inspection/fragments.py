@@ -28,9 +28,13 @@ def pins(
 ) -> Pins:
     """Only of the segments that are more free than used, and whose tensors can all be released."""
     pinned, keys = 0, dict[Holding, set[Key]]()
-    for segment in framework.segments(device):
+    segments = list(framework.segments(device))
+    notable = max((each.free for each in segments), default=0) / 20
+    for segment in segments:
         owners = [holdings.owner.get((device.ordinal, address)) for address in segment.addresses]
-        if segment.free > segment.used and all(each and counts(each) for each in owners):
+        if segment.free > max(segment.used, notable) and all(
+            each and counts(each) for each in owners
+        ):
             pinned += segment.free
             for owner, address in zip(filter(None, owners), segment.addresses):
                 keys.setdefault(owner, set()).add((device.ordinal, address))

@@ -148,7 +148,7 @@ class Holdings:
         if root.form == "hooks":
             return step(f"{path}[hooks]", f"what the hooks of {path} have stored")
         if keys <= root.in_graph and all(each.can_detach(array) for each, array in root.graphs):
-            return step(f"{path}[activations]", f"the autograd graph of {path}; its values stay")
+            return step(f"{path}[activations]", f"the autograd graph of {path} (not its values)")
         if root.form == "cache":
             return step(f"{path}[...]", f"the cache of {path}", self._python(root, "cache_clear()"))
         return self._deletion(root)

@@ -26,6 +26,7 @@ _PLURALS: dict[PartKind, str] = {
 _RESTART = Remedy(remedy="only a restart", loses="all variables", button=None)
 _GROWTH = "%gpumem growth on  # after a restart, before the first import"
 _ELSEWHERE_SECONDS = 1.0
+_FRAGMENTED_BYTES = 64 * MIB
 FROZEN_LABEL = "gc.freeze()"
 UNFREEZE = step("gc[frozen]", code="import gc; gc.unfreeze()")
 FROZEN_BYTES = 64 * MIB  # less than this with no object is a library's workspace
@@ -177,7 +178,7 @@ def _balance(
         if counters["cached"] is None:
             hidden_pools += [f"{framework.title}'s pool"] * framework.keeps_pool
         elif device:
-            parts += _cache(framework, device, counters["cached"], holdings)
+            parts += _cache(framework, device, counters["cached"], allocated or 0, holdings)
     if own is None:
         return parts
     parts = _within(parts, own)
@@ -195,12 +196,12 @@ def _remainder(size: int, search: Search) -> Part:
     if elsewhere.is_frozen() and size >= FROZEN_BYTES:
         detail = "frozen objects are never collected, even once nothing reaches them"
         return _part("library", FROZEN_LABEL, size, detail, remedies.from_steps([UNFREEZE]))
-    detail = "such as cuBLAS's, with each tensor's rounding"
-    return _part("unreachable", "workspaces", size, detail, _RESTART)
+    detail = "what libraries such as cuBLAS keep, and what the allocator adds to each array"
+    return _part("unreachable", "workspaces and rounding", size, detail, _RESTART)
 
 
 def _cache(
-    framework: Framework, device: cuda.Device, cached: int, holdings: Holdings
+    framework: Framework, device: cuda.Device, cached: int, in_use: int, holdings: Holdings
 ) -> Iterator[Part]:
     title = framework.title
     if framework.keeps_pool:
@@ -209,14 +210,14 @@ def _cache(
         return
     stranded = min(cached, framework.stranded(device))
     yield _part("cache", f"{title}'s cache", cached - stranded, "", remedies.from_steps([]))
-    pins = fragments.pins(framework, device, holdings) if stranded >= 32 * MIB else None
     detail = f"{title} can reuse it, but gives back only whole segments"
-    if pins and pins.pinned > stranded / 2:
+    if stranded < max(_FRAGMENTED_BYTES, in_use / 4):  # as in any healthy session
+        remedy = remedies.none("# it goes with the tensors beside it")
+    elif (pins := fragments.pins(framework, device, holdings)).pinned > stranded / 2:
         detail = f"fragmentation: pinned by {pins.text}; {detail}"
         remedy = remedies.from_steps(pins.steps)
     else:
-        remedy = remedies.after_restart(f"{framework.defragment}")
-        detail += "; the line below prevents it after a restart"
+        remedy = remedies.after_restart(f"{framework.defragment}  # after a restart")
     yield _part("cache", f"{title}'s cache, between live tensors", stranded, detail, remedy)
 
 

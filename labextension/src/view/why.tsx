@@ -17,7 +17,7 @@ const GROUPS: Record<NonNullable<Part['role']> | Part['kind'], [string, string]>
   library: ['libraries', '7'],
   traceback: ['tracebacks', 'error'],
   output: ['outputs', 'output'],
-  unreachable: ['unnamed', 'nobody'],
+  unreachable: ['unreachable', 'nobody'],
   children: ['children', '6'],
   cache: ['cache', 'cache'],
   context: ['context', 'context'],
@@ -133,7 +133,7 @@ function Parts(props: { holder: Holder; parts: Part[]; busy: boolean }): JSX.Ele
                 </span>
                 <span class="gpumem-amount">{formatBytes(part.bytes)}</span>
                 <span class="gpumem-quiet">
-                  {[role, part.detail, !part.button && part.remedy].filter(Boolean).join('; ')}
+                  {[role, part.detail, !part.button && part.remedy.replace(/^# /, '')].filter(Boolean).join('; ')}
                 </span>
                 {!busy && (
                   <RemedyButton
