@@ -133,7 +133,7 @@ def test_bad_requests_are_refused_and_nothing_shows_in_the_notebook(agent):
         pass
     agent.kernel.run("model = 1")
     wait_for(lambda: not agent.status()["busy"])
-    assert agent.ask({"command": "free", "names": ["model"]})["status"] == "done"
+    assert agent.ask({"command": "free", "names": ["model", "typo"]})["status"] == "refused"
     cell = agent.kernel.run("assert model")
     assert (cell.text, cell.count) == ("", 3)
 

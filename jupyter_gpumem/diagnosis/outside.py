@@ -61,7 +61,8 @@ def causes(situation: Situation, gpu: Gpu, neighbours: Neighbours) -> Iterator[C
 
 def _neighbour(situation: Situation, holder: Holder, use: DeviceUse, pool: str | None) -> Cause:
     size = use.bytes or 0
-    idle = f", idle for {format_duration(holder.idle_seconds)}," if holder.idle_seconds else ""
+    seconds = holder.idle_seconds or 0
+    idle = f", idle for {format_duration(seconds)}," if seconds >= 60 else ""
     holds = f"{holder.name}{idle} holds {format_bytes(size)}"
     # Its cap was sized to what was free at its start.
     then = (

@@ -133,7 +133,7 @@ class Release:
             rest = format_bytes(sum(list(self.kept.values())[_MOST_KEPT:]))
             rows[_MOST_KEPT:] = [text.Row(f"{len(rows) - _MOST_KEPT:,} more", rest, "")]
         lines = [self.message, *self.notes]
-        if self.held and not (self.freed or rows or self.needs_restart):
+        if self.held and not (self.freed or rows or self.notes):
             lines.append("`%gpumem why` says what holds it.")
         return text.table(lines, [text.Section(title, "", rows)] if rows else [])
 

@@ -31,7 +31,7 @@ def test_cache_and_cycles_come_back_and_nothing_is_no_success(notebook):
     assert text.startswith(f"Freed {format_bytes(4 * notebook.unit)}.")
 
     notebook.run("import gc\ngc.disable()\nloop = [take(3)]\nloop.append(loop)\ndel loop")
-    assert notebook.why()["live, but not reachable by name"]["bytes"] >= 3 * notebook.unit
+    assert notebook.why()["reference cycles that nothing reaches"]["bytes"] >= 3 * notebook.unit
     with notebook.giving_back(3):
         assert notebook.value("gm.free().freed") == 3 * notebook.unit
 
@@ -165,7 +165,7 @@ def test_a_survivor_is_reported_with_its_holder(notebook):
     with notebook.giving_back(0):
         assert "still held by registry[...]." in notebook.run("%gpumem free a").text
         assert "still held by view." in notebook.run("%gpumem free b").text
-        assert "still held by helpers.CACHE[...]." in notebook.run("%gpumem free c").text
+        assert "still held by helpers.CACHE['c'][...]." in notebook.run("%gpumem free c").text
         assert "still held" in notebook.run("%gpumem free d").text
 
 
@@ -191,7 +191,7 @@ def test_a_pool_is_never_said_to_come_back(gpu, start_kernel, python_with, frame
     assert parts["big"]["remedy"] == f"%gpumem free big same  # returns it only to {title}'s pool"
     assert parts["other[...]"]["bytes"] == notebook.unit // 4
     pool = next(part for label, part in parts.items() if f"{title}'s pool" in label)
-    assert pool["remedy"] == "only a restart"
+    assert pool["remedy"] == "%gpumem growth on  # after a restart, before the first import"
     with notebook.giving_back(0):
         notebook.run("release = gm.free('big', 'same')")
     assert notebook.value("(release.freed, release.needs_restart)") == (0, True)

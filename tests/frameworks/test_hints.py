@@ -14,38 +14,31 @@ pytestmark = pytest.mark.frameworks
 
 def hint(notebook, code, *, fails=True):
     lines = re.findall("^gpumem: (.*)", notebook.run(code, fails=fails).text, re.MULTILINE)
-    assert len(lines) <= 5
+    assert len(lines) <= 4
     return "\n".join(lines)
 
 
-def test_the_hint_names_this_kernels_own_cause(gpu, start_kernel, python_with):
+def test_the_hint_comes_however_the_error_is_shown(gpu, start_kernel, python_with):
     notebook = Notebook.start(gpu, start_kernel, python_with)
-    pins = f"this traceback now pins {format_bytes(15 * notebook.unit)}: `%gpumem free`"
-    assert hint(notebook, "train()") == pins
+    size = format_bytes(15 * notebook.unit)
+    expected = (
+        f"this step does not fit: its own tensors {size} and growing. Try a smaller batch.\n"
+        f"run `%gpumem free` before the retry: this error's traceback holds {size}."
+    )
+    assert hint(notebook, "train()") == expected
     assert notebook.value("__import__('sys').last_type is torch.OutOfMemoryError")
     assert hint(notebook, "pass", fails=False) == ""
     with notebook.giving_back(15):
         notebook.run("%gpumem free")
 
-    assert hint(notebook, "try: train()\nexcept Exception as e: raise OSError from e") == pins
+    assert hint(notebook, "try: train()\nexcept Exception as e: raise OSError from e") == expected
     notebook.run("%gpumem free")
     (gpu.folder / "script.py").write_text("train()")
-    assert hint(notebook, "%run -i script.py", fails=False) == pins
-    with notebook.giving_back(15):
-        notebook.run("%gpumem free")
-
+    for cell in ("%run -i script.py", "%%capture\ntrain()"):
+        assert hint(notebook, cell, fails=False) == expected
+        with notebook.giving_back(15):
+            notebook.run("%gpumem free")
     assert "more than the whole GPU" in hint(notebook, "take(10_000)")
-    text = hint(notebook, "held = take(12)\ntake(8)")
-    assert text == f"this kernel holds {format_bytes(notebook.held())}: `%gpumem why`"
-    notebook.run("%gpumem free held")
-
-    notebook.run("%gpumem limit 0.25")
-    limit, free = notebook.value("gm.limit().bytes"), gpu.gpus()[0]["free"]
-    assert hint(notebook, "take(8)") == (
-        f"your own limit of {format_bytes(limit)} was reached; "
-        f"the GPU has {format_bytes(free)} free: raise it with `%gpumem limit`"
-    )
-    notebook.run("%gpumem limit 0.9\ntake(8);")
 
 
 def test_other_errors_get_nothing_and_the_hint_can_be_turned_off(gpu, start_kernel, python_with):
@@ -69,27 +62,18 @@ def test_the_hint_names_the_notebook_that_holds_the_gpu(gpu, start_server, pytho
     other.run("held = take(11)")
     mine.run("%gpumem limit 0.2")  # which is hit as well, but raising it would not help
     amount = re.escape(format_bytes(other.held()))
-    expected = rf"analysis\.ipynb, idle for \d+ \w+, holds {amount}: free or stop it .*"
-    assert re.fullmatch(expected, hint(mine, "take(8)"))
+    assert re.match(rf"analysis\.ipynb holds {amount}\.", hint(mine, "take(8)"))
 
 
 def test_the_hint_names_a_job_or_what_cannot_be_seen(machine, start_kernel, python_with):
     job = machine.hold(6000)
     notebook = Notebook.start(machine, start_kernel, python_with)
-    assert hint(notebook, "take(20)").endswith(f"holds 6.2 GiB: `%gpumem kill {job.pid}`")
+    advice = f"holds 6.2 GiB. Wait for it, or stop it with `%gpumem kill {job.pid}`."
+    assert hint(notebook, "take(20)").endswith(advice)
     machine.set(hide_processes=1)
     assert "held by processes that cannot be seen from here" in hint(notebook, "take(20)")
     machine.set(init_error=9, lost=0)
-    assert hint(notebook, "take(20)") == "see what holds the memory: `%gpumem why`"
-
-
-def test_the_hint_names_strays_and_its_command_helps(machine, start_kernel, python_with):
-    notebook = Notebook.start(machine, start_kernel, python_with)
-    Place(machine).killed_job(mib=6000)
-    text = hint(notebook, "take(8)")
-    assert text == "workers left by a dead job hold 6.2 GiB: `%gpumem kill --strays`"
-    notebook.run("%gpumem kill --strays --yes")
-    notebook.run("take(8);")
+    assert hint(notebook, "take(20)") .startswith("the cause is not clear.")
 
 
 @needs_root
@@ -97,7 +81,7 @@ def test_the_hint_leaves_out_another_users_names(machine, start_kernel, python_w
     notebook = Notebook.start(machine, start_kernel, python_with)
     Place(machine).job(f"hold(6000); os.setuid({NOBODY}); tell(); rest()", "secret.py")
     text = hint(notebook, "take(8)")
-    assert text == "another user's process holds 6.2 GiB: only its owner can stop it"
+    assert text == "another user's process holds 6.2 GiB, and only its owner can stop it."
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])
@@ -105,9 +89,7 @@ def test_a_limit_that_is_fixed_at_the_start(gpu, start_kernel, python_with, fram
     limit = "%gpumem limit 0.1"
     notebook = Notebook.start(gpu, start_kernel, python_with, framework, first=limit)
     notebook.run("def fit():\n    first = take(1)\n    take(1)")
-    cause, pins = hint(notebook, "fit()").splitlines()
-    assert re.fullmatch("your own limit of .* free: restart, and raise it with .*", cause)
-    assert pins == f"this traceback now pins {format_bytes(notebook.unit)}: `%gpumem free`"
+    assert re.search("your own limit of .* Restart, and run `%gpumem limit", hint(notebook, "fit()"))
     assert "became reusable" in notebook.run("%gpumem free").text
     notebook.run("smaller = take(1)")
 

@@ -105,16 +105,14 @@ def test_a_model_its_optimizer_and_the_graphs_that_hold_it(notebook):
     notebook.run(TRAINING)
     notebook.run("globals().update({f'v{n}': take(1 / 32) for n in range(20)})")
     parts, matrix = notebook.why(), 32 * MIB
-    assert parts["model"]["bytes"] == 2 * matrix  # with its gradient
+    assert parts["model"]["bytes"] == parts["model (gradients)"]["bytes"] == matrix
     assert parts["opt"]["bytes"] == 2 * matrix
     assert parts["losses[...]"]["bytes"] // matrix == 3
     assert parts["on_the_cpu"]["bytes"] == matrix
     assert any(label.endswith("smaller variables") for label in parts)
     graphs = {label for label, part in parts.items() if "autograd graph" in part["detail"]}
-    assert graphs == {"loss", "losses[...]", "on_the_cpu"}
-    assert set(parts["model"]["remedy"].split()[2:]) == {
-        *("model", "opt", "loss", "losses", "on_the_cpu")
-    }
+    assert graphs == {"losses[...]", "on_the_cpu"}  # backward() has freed that of `loss`
+    assert parts["model"]["remedy"].startswith("model.cpu()\n")
     text = notebook.run("%gpumem free model opt").text
     assert "Memory of model is still held by loss, on_the_cpu, losses[...]." in text
     before = notebook.value("torch.cuda.memory_allocated()")
@@ -130,8 +128,9 @@ def test_child_processes_are_a_part_and_labels_stay_text(notebook):
         f"child = subprocess.Popen([sys.executable, '-c', {child!r}], stdin=-1, stdout=-1)\n"
         "child.stdout.readline();"
     )
-    held = notebook.machine.held(notebook.value("child.pid"))
-    assert notebook.why()["child processes"]["bytes"] == held > 0
+    pid = notebook.value("child.pid")
+    held = notebook.machine.held(pid)
+    assert [p["bytes"] for label, p in notebook.why().items() if f"(pid {pid})" in label] == [held]
     (bundle,) = notebook.run("%gpumem why").bundles
     assert "&lt;img src=x&gt;" in bundle["text/html"]
     assert "<img src=x>" in bundle["text/plain"]
