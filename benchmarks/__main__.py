@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-MODULES = ("snapshot", "latency", "start", "cell", "load", "why", "calls", "memory")
+MODULES = ("snapshot", "latency", "start", "cell", "load", "why", "park", "calls", "memory")
 
 
 def main() -> int:

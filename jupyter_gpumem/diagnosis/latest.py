@@ -47,7 +47,7 @@ class Diagnoses:
 def _neighbours(survey: Survey, me: Holder) -> Neighbours:
     """Without other users' names, since the hint is saved in the notebook."""
     holders = [each for each in anonymous(survey).holders if each.id != me.id]
-    statuses = ((each.id, survey.status_of(each)) for each in holders)
+    statuses = [(each.id, survey.status_of(each)) for each in holders]
     pools = {
         id_: title
         for id_, status in statuses
@@ -55,4 +55,5 @@ def _neighbours(survey: Survey, me: Holder) -> Neighbours:
         for title in POOLED.intersection(allocators)
     }
     unattributed = {each.uuid: each.unattributed for each in survey.devices if not each.shared}
-    return Neighbours(holders, unattributed, pools)
+    parkable = {id_ for id_, each in statuses if each and each["can_park"] and not each["busy"]}
+    return Neighbours(holders, unattributed, pools, parkable)

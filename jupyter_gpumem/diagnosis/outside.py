@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..kernel import remedies
@@ -20,6 +20,7 @@ class Neighbours(NamedTuple):
     holders: Sequence[Holder] = ()  # without the kernel that failed
     unattributed: Mapping[str | None, int | None] = {}  # by UUID
     pools: Mapping[str, str] = {}  # by holder id: the framework whose pool it has
+    parkable: Collection[str] = ()  # holder ids
 
 
 def causes(situation: Situation, gpu: Gpu, neighbours: Neighbours) -> Iterator[Cause]:
@@ -35,7 +36,7 @@ def causes(situation: Situation, gpu: Gpu, neighbours: Neighbours) -> Iterator[C
     uses = [(each, use) for each in neighbours.holders if (use := each.devices.get(gpu["uuid"]))]
     for holder, use in uses:
         if use.bytes:
-            yield _neighbour(situation, holder, use, neighbours.pools.get(holder.id))
+            yield _neighbour(situation, holder, use, neighbours)
     if size := neighbours.unattributed.get(gpu["uuid"]) or 0:
         suspects = [holder for holder, use in uses if use.source == "unattributed"]
         where = "It may be another container's or user's, or managed memory; look from the host."
@@ -59,8 +60,10 @@ def causes(situation: Situation, gpu: Gpu, neighbours: Neighbours) -> Iterator[C
         )
 
 
-def _neighbour(situation: Situation, holder: Holder, use: DeviceUse, pool: str | None) -> Cause:
-    size = use.bytes or 0
+def _neighbour(
+    situation: Situation, holder: Holder, use: DeviceUse, neighbours: Neighbours
+) -> Cause:
+    size, pool = use.bytes or 0, neighbours.pools.get(holder.id)
     seconds = holder.idle_seconds or 0
     idle = f", idle for {format_duration(seconds)}," if seconds >= 60 else ""
     holds = f"{holder.name}{idle} holds {format_bytes(size)}"
@@ -109,6 +112,15 @@ def _neighbour(situation: Situation, holder: Holder, use: DeviceUse, pool: str |
             message + then,
             Remedy(remedy="%gpumem free  # in that notebook", loses="", button=free),
         )
+    tensors = (use.allocated or 0) + (use.cached or 0)
+    if holder.id in neighbours.parkable and tensors >= max(situation.gpu_lacked, size / 2):
+        park = Button(command="park", holder=holder.id, body={})
+        message = (
+            f"{holds}. Press Park on its row, or run `%gpumem park` there: its tensors then wait "
+            "in RAM, and nothing is lost."
+        )
+        remedy = Remedy(remedy="%gpumem park  # in that notebook", loses="", button=park)
+        return cause("others", size, message + then, remedy)
     line, is_kernel = f"%gpumem kill {holder.pids[0]}", holder.kind == "kernel"
     look = (
         "See what it can spare with `%gpumem why` there, or stop it"

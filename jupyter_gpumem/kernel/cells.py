@@ -49,6 +49,11 @@ class Cells:
     def busy(self) -> bool:
         return self.shell is None or bool(self._running)
 
+    def is_alone(self) -> bool:
+        """Whether this is the main thread, and no subshell is running a cell."""
+        is_main = threading.current_thread() is threading.main_thread()
+        return is_main and self._running <= {threading.get_ident()}
+
     def submit(self, job: Callable[[], None]) -> None:
         """Queue a job from any thread. It must not raise."""
         self._jobs.append(job)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from .arguments import Argument, Flag, Value, Words
 from .inspection import free, why
 from .limits import selection, settings
+from .parking import commands as parking
 from .protocol import Answer
 from .sizes import parse_limit
 
 Permission = Literal["read", "write", "execute"]  # on the server's resource `kernels`
 Result = Mapping[str, Any]  # each command has a TypedDict of its own
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}; %gpumem? shows the usage")
 
 
 class Command(NamedTuple):
@@ -31,6 +38,18 @@ class Command(NamedTuple):
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, Any]:
         return {name: v for each in self.arguments for name, v in each.from_json(body).items()}
+
+    def from_line(self, rest: str) -> dict[str, Any]:
+        """People put quotes, commas and an equals sign around what they type in a magic."""
+        if values := [each for each in self.arguments if isinstance(each, Value)]:
+            if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
+                raise ValueError(f"there is no variable {variable[1]!r}")
+            text = rest.removeprefix("=").strip().strip("'\"")
+            return {values[0].name: values[0].from_text(text)} if rest else {}
+        parser = _Parser(add_help=False, allow_abbrev=False)
+        self.add_arguments(parser)
+        words = [word.strip("'\"") for word in rest.replace(",", " ").split()]
+        return vars(parser.parse_intermixed_args(words))
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         for argument in self.arguments:
@@ -94,6 +113,28 @@ _TABLE = (
         run=free.free,
         usage="[--all] [PATH ...]",
         permission="execute",
+    ),
+    Command(
+        "park",
+        "move the tensors to RAM until the next cell",
+        run=parking.park,
+        usage="",
+        permission="execute",
+    ),
+    Command(
+        "unpark",
+        "bring them back now",
+        (Flag("wait", "wait until the GPU has room"),),
+        run=parking.unpark,
+        usage="[--wait]",
+        permission="execute",
+    ),
+    Command(
+        "save",
+        "write parked weights to a new file",
+        (Words("words", "a variable and a file", "NAME FILE"),),
+        run=parking.save,
+        usage="NAME FILE",
     ),
     Command("trim", "release the caches and nothing else", run=free.trim),
     Command("watch", "who holds GPU memory, live and with buttons", changes=False, usage=""),

@@ -30,6 +30,9 @@ def current_status(status: Mapping[str, Any]) -> Status:
         "changes": status["idle_since"],
         "failure": None,
         "failure_is_current": False,
+        "parked": 0,
+        "can_park": False,
+        "progress": None,
     }
     return cast("Status", {**missing, **status})
 
@@ -76,4 +79,4 @@ def upgrade(session: Any) -> None:
             return session.why(read)
         raise ValueError("this kernel was started with jupyter_gpumem 0.1.0, which lacks that")
 
-    session.run, session.cells = run, Cells()
+    session.run, session.cells, session.read_gpus_with = run, Cells(), lambda _: None

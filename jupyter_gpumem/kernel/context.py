@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
+from .cells import Cells
 from .frameworks.base import Framework
 from .protocol import ReadGpus
 from .shell import Shell
@@ -18,6 +19,7 @@ class Shared:
 
     def __init__(self, frameworks: list[Framework]) -> None:
         self.frameworks = frameworks
+        self.read_gpus: ReadGpus = list  # for work that no caller has asked for
         self._instances: dict[object, object] = {}
 
     def get(self, cls: Callable[[list[Framework]], T]) -> T:
@@ -31,7 +33,7 @@ class Shared:
 class Context:
     shared: Shared
     read_gpus: ReadGpus
-    optional_shell: Shell | None
+    cells: Cells
     waited_for_a_cell: bool = False
 
     @property
@@ -40,6 +42,6 @@ class Context:
 
     @property
     def shell(self) -> Shell:
-        if self.optional_shell is None:
+        if self.cells.shell is None:
             raise RuntimeError("this needs IPython or a notebook, whose variables it searches")
-        return self.optional_shell
+        return self.cells.shell

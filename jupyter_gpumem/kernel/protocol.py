@@ -29,7 +29,15 @@ FIGURES_SECONDS = SNAPSHOT_SECONDS + 2  # how long the agent waits for figures f
 
 State = Literal["applied", "pending", "needs restart", "not applied"]
 PartKind = Literal[
-    "variable", "library", "traceback", "output", "unreachable", "cache", "children", "context"
+    "variable",
+    "library",
+    "traceback",
+    "output",
+    "unreachable",
+    "cache",
+    "children",
+    "context",
+    "parked",
 ]
 Role = Literal["weights", "gradients", "optimizer", "activations", "hooks"]
 CauseCode = Literal[
@@ -66,6 +74,7 @@ class Worker(TypedDict):
 
 class _Workers(TypedDict, total=False):
     workers: list[Worker]  # the children one by one, unless the caller is release 0.1.0
+    others: list[Worker]  # the other holders, without other users' names
 
 
 class Gpu(_Workers):
@@ -131,6 +140,9 @@ class Status(TypedDict):
     changes: int  # counts the cells and commands that may have changed what holds the memory
     failure: Facts | None  # the latest out-of-memory error
     failure_is_current: bool
+    parked: int  # bytes in RAM
+    can_park: bool
+    progress: str | None  # of a long command
 
 
 class FrameworkState(TypedDict):
@@ -162,7 +174,7 @@ class Step(TypedDict):
 class Button(TypedDict):
     """The panel's request for a remedy."""
 
-    command: Literal["free", "limit", "restart", "stop"]
+    command: Literal["free", "limit", "park", "restart", "stop"]
     holder: str | None  # its id, if it is not the kernel itself
     body: dict[str, object]
 
@@ -215,6 +227,16 @@ class Release(TypedDict):
     notes: list[str]
     kept: list[Kept]
     needs_restart: bool
+
+
+class Parking(TypedDict):
+    """The result of park and unpark."""
+
+    message: str
+    freed: int | None
+    parked: int  # in RAM afterwards
+    skipped: dict[str, int]  # what stays on the GPU, by reason
+    notes: list[str]
 
 
 class Suspect(TypedDict):

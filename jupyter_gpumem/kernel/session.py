@@ -6,20 +6,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import sys
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from . import compat, cuda, faults, frameworks
+from . import compat, cuda, faults, frameworks, outside
 from .agent import Agent
 from .cells import Cells
 from .commands import COMMANDS, Result
 from .context import Context, Shared
 from .folder import runtime_folder
+from .frameworks import parking
+from .frameworks.base import Framework
 from .inspection import errors, failure
 from .limits.settings import Settings
+from .parking.lot import Lot
 from .protocol import PROTOCOL, Counters, DeviceKey, Facts, ReadGpus, Shortage, Status, combined
 from .shell import CellResult, Shell
 from .sizes import MIB
@@ -57,7 +61,7 @@ class Session(compat.OldMethods):
         self._changes += 1
         for framework in self._shared.frameworks:
             framework.after_cell()
-        context = Context(self._shared, list, self.cells.shell)
+        context = Context(self._shared, list, self.cells)
         _without_frames("the diagnosis", lambda: self._failures.after_cell(context, result))
 
     def run(
@@ -66,18 +70,26 @@ class Session(compat.OldMethods):
         work = COMMANDS[name].run if name in COMMANDS else None
         if work is None:
             raise ValueError(f"this kernel's jupyter_gpumem has no {name}")
-        context = Context(self._shared, read_gpus, self.cells.shell, waited)
+        context = Context(self._shared, read_gpus, self.cells, waited)
         result = _without_frames(name, lambda: work(context, **arguments))
         if COMMANDS[name].changes and COMMANDS[name].permission:
             self._changes += 1
             self._failures.is_current = False
+        if self._shared.get(Lot) and self.cells.shell:
+            outside.add_magic(self.cells.shell, lambda n, a: self.run(n, self._shared.read_gpus, a))
         return result
 
+    def read_gpus_with(self, read_gpus: ReadGpus) -> None:
+        """Give the kernel a view of the GPUs for the moments at which it has no caller."""
+        self._shared.read_gpus = read_gpus
+
     def status(self) -> Status:
-        settings, allocators = self._shared.get(Settings), {}
+        settings, lot, allocators = self._shared.get(Settings), self._shared.get(Lot), {}
+        active: set[Framework] = set()
         for device in cuda.contexts():
             found = frameworks.counters_on(device, self._shared.frameworks)
             allocators[device.key] = {each.title: counters for each, counters in found.items()}
+            active.update(found)
         return Status(
             pid=os.getpid(),
             busy=self.cells.busy,
@@ -92,6 +104,9 @@ class Session(compat.OldMethods):
             changes=self._changes,
             failure=self._failures.latest,
             failure_is_current=self._failures.is_current,
+            parked=lot.bytes,
+            can_park=parking.is_possible(active),
+            progress=lot.progress.text,
         )
 
     @property
@@ -146,3 +161,8 @@ def attach(folder: str, limit: str | None, growth: bool | None) -> str | None:
     if limit is not None and session.status()["limit"] is None:  # a start-up file's own stays
         session.run("limit", list, {"limit": limit})
     return address
+
+
+def lend_environment(python: str, folder: str) -> None:
+    """The server's interpreter and the folder with its package, which can read the driver."""
+    current()[0].read_gpus_with(functools.partial(outside.read_gpus, python, folder))

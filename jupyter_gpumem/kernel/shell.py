@@ -33,3 +33,8 @@ class Shell(Protocol):
     events: _Events
     history_manager: _History
     InteractiveTB: _TracebackFormatter
+    ast_transformers: list[object]
+
+    def find_line_magic(self, name: str) -> object: ...
+
+    def register_magic_function(self, function: Callable[[str], None]) -> None: ...

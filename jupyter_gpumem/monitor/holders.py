@@ -186,6 +186,8 @@ def _as_kernel(
         busy = status["busy"] or (holder.stray and state == "busy")
         state, since = "busy" if busy else "idle", status["idle_since"]
         limit, problem = status["limit"], status["limit_problem"]
+        note = (status["progress"] or "").strip() or holder.note
+        holder = holder._replace(parked_bytes=status["parked"], note=note)
     name, kernel_id = holder.name, None
     if kernel:
         since = kernel.last_activity or since

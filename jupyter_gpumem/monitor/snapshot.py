@@ -51,6 +51,7 @@ class Holder(NamedTuple):
     detached_pids: tuple[int, ...] = ()  # those that outlive a kernel's shutdown
     foreign: bool = False
     current: bool = False  # the kernel that is asking
+    parked_bytes: int = 0  # of its tensors, in RAM
 
     def to_dict(self) -> dict[str, object]:
         return self._asdict() | {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..kernel.protocol import Gpu, Status, Worker
 from ..machine.attribution.groups import Group, Grouping
-from .snapshot import Holder, Snapshot
+from .snapshot import Holder, Snapshot, anonymous
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Survey(Snapshot):
         children.discard(pid)
         processes = self.grouping.table.processes if self.grouping else {}
         known = not self.stale and all(each.code != "pids-not-ours" for each in self.problems)
+        others = [each for each in anonymous(self).holders if each.pids and pid not in each.pids]
         return [
             Gpu(
                 uuid=device.uuid,
@@ -42,6 +43,11 @@ class Survey(Snapshot):
                     Worker(pid=child, name=processes[child].name, bytes=size)
                     for child in sorted(children)
                     if (size := self.sizes[device.uuid].get(child))
+                ],
+                others=[
+                    Worker(pid=each.pids[0], name=each.name, bytes=use.bytes)
+                    for each in others
+                    if (use := each.devices.get(device.uuid)) and use.bytes
                 ],
             )
             for device in self.devices

@@ -65,6 +65,19 @@ def free(*names: str, all: bool = False) -> results.Release:
     return results.release(local.run("free", names=names, all=bool(all)))
 
 
+def park() -> results.Parking:
+    """Move this kernel's GPU tensors to RAM. The next cell brings them back.
+
+    Where that would not be safe, it raises ValueError and changes nothing.
+    """
+    return results.parking(local.run("park"))
+
+
+def unpark(wait: bool = False) -> results.Parking:
+    """Bring them all back now. If the GPU has no room, wait for it or raise ValueError."""
+    return results.parking(local.run("unpark", wait=bool(wait)))
+
+
 def measure() -> Measurement:
     """Measure a `with` block: see `.change`, `.peak`, `.exact` and `.devices` afterwards."""
     return Measurement()

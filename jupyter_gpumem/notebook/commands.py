@@ -2,42 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
 import difflib
 import re
 from collections.abc import Callable, Sequence
-from typing import NoReturn
 
 from IPython.core.error import UsageError
 from IPython.display import display
 
 from .. import doctor
 from ..actions import kill
-from ..kernel.arguments import Value
-from ..kernel.commands import COMMANDS, Command
+from ..kernel.commands import COMMANDS
 from ..render.text import printable
 from . import api, local, results
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self) -> None:
-        super().__init__(add_help=False, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}; %gpumem? shows the usage")
-
-
-def _arguments(command: Command, rest: str) -> dict[str, object]:
-    """People put quotes, commas and an equals sign around what they type."""
-    if values := [each for each in command.arguments if isinstance(each, Value)]:
-        if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
-            raise ValueError(f"there is no variable {variable[1]!r}")
-        text = rest.removeprefix("=").strip().strip("'\"")
-        return {values[0].name: values[0].from_text(text)} if rest else {}
-    parser = _Parser()
-    command.add_arguments(parser)
-    words = [word.strip("'\"") for word in rest.replace(",", " ").split()]
-    return vars(parser.parse_intermixed_args(words))
 
 
 def _kill(*, pids: Sequence[int], yes: bool, **options: bool) -> None:
@@ -80,7 +56,7 @@ def run(line: str) -> None:
     if name not in known:
         raise UsageError(_unknown(line, name, known))
     try:
-        arguments = _arguments(COMMANDS[name], line[len(name) :].strip())
+        arguments = COMMANDS[name].from_line(line[len(name) :].strip())
         if name in _LOCAL:
             _LOCAL[name](**arguments)
         elif name in results.VIEWS:

@@ -27,6 +27,7 @@ def monitor() -> Monitor:
     global _monitor
     if _monitor is None or _monitor.viewer.pid != os.getpid():  # a fork has none of its threads
         own = session()
+        own.read_gpus_with(read_gpus)
         viewer = Viewer(os.getpid(), is_kernel=True)
         _monitor = Monitor(viewer, own_status=lambda: current_status(own.status()))
     return _monitor

@@ -11,7 +11,7 @@ from ..kernel.protocol import CauseCode, State
 from ..kernel.sizes import format_bytes
 from ..monitor import snapshot
 from ..render import html, text
-from ..render.explanation import Part, section
+from ..render.explanation import Part, sections
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -95,7 +95,7 @@ class Explanation:
 
     def _sections(self) -> list[text.Section]:
         holder = self.name or "this kernel"
-        return [section(each._title, holder, each.bytes, each.parts) for each in self.devices]
+        return [s for d in self.devices for s in sections(d._title, holder, d.bytes, d.parts)]
 
     def __repr__(self) -> str:
         return text.table([], self._sections(), self.notes)
@@ -145,6 +145,22 @@ def release(result: Result) -> Release:
     return _pick(Release, result, kept=kept)
 
 
+@dataclass(frozen=True, repr=False)
+class Parking:
+    message: str
+    freed: int | None
+    parked: int  # in RAM afterwards
+    skipped: dict[str, int]  # the bytes that stay on the GPU, by reason
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        return text.table([self.message, *self.notes], [])
+
+
+def parking(result: Result) -> Parking:
+    return _pick(Parking, result)
+
+
 # How the magic shows a command's result. For a command that is not here, it prints the message.
 VIEWS: dict[str, Callable[[Result], object]] = {
     "limit": setting,
@@ -152,4 +168,5 @@ VIEWS: dict[str, Callable[[Result], object]] = {
     "use": setting,
     "why": explanation,
     "free": release,
+    "park": parking,
 }

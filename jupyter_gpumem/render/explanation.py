@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..kernel.protocol import PartKind, Role
 from ..kernel.remedies import listed
@@ -11,7 +11,7 @@ from ..kernel.sizes import MIB, format_bytes
 from .text import Row, Section
 
 _GROUPS = {"optimizer": "optimizer state", "variable": "other variables", "library": "libraries"}
-_GROUPS |= {"traceback": "tracebacks", "output": "outputs", "unreachable": "unreachable"}
+_GROUPS |= {"traceback": "tracebacks", "output": "outputs", "parked": "other tensors"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,19 @@ class Part:
     loses: str = ""
 
 
-def section(title: str, holder: str, total: int | None, parts: Sequence[Part]) -> Section:
+def sections(title: str, holder: str, total: int | None, parts: Sequence[Part]) -> list[Section]:
+    """One for the GPU, and one for what is parked from it."""
+    parked = [replace(part, remedy="") for part in parts if part.kind == "parked"]
+    here = [part for part in parts if part.kind != "parked"]
+    summary = f"{holder} holds {format_bytes(total)}" if total else ""
+    found = [_section(title, summary, here)] if here or not parked else []
+    if parked:
+        size = format_bytes(sum(part.bytes for part in parked))
+        found.append(_section(title, f"parked, {size} in RAM", parked))
+    return found
+
+
+def _section(title: str, summary: str, parts: Sequence[Part]) -> Section:
     whole = sum(part.bytes for part in parts)
     small = [part for part in parts if part.bytes < min(whole / 50, 64 * MIB)]
     rows = [_row(part) for part in parts if part not in small]
@@ -36,7 +48,6 @@ def section(title: str, holder: str, total: int | None, parts: Sequence[Part]) -
     for part in parts:
         group = part.role or part.kind
         bar[_GROUPS.get(group, group)] = bar.get(_GROUPS.get(group, group), 0) + part.bytes
-    summary = f"{holder} holds {format_bytes(total)}" if total else ""
     return Section(title, summary, rows, {name: n for name, n in bar.items() if n >= whole / 200})
 
 

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import json
 import queue
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,6 +42,8 @@ try:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         session = importlib.import_module(spec.name + ".session")
     outcome = {"address": session.attach(*arguments)}
+    if hasattr(session, "lend_environment"):
+        session.lend_environment(*environment)
 except Exception as error:
     outcome = {"error": str(error) or repr(error)}
 """
@@ -71,7 +74,8 @@ async def start_agent(manager: Any, pid: int, defaults: Defaults) -> Path | None
         folder = str(runtime_folder())
     except OSError:  # the defaults need no folder
         folder = None
-    names = {"source": kernel.__file__, "arguments": (folder, *defaults)}
+    names: dict[str, object] = {"source": kernel.__file__, "arguments": (folder, *defaults)}
+    names["environment"] = sys.executable, str(Path(kernel.__file__).parents[2])
     run = f"eval(compile({_CODE!r}, '<gpumem>', 'exec'), d)"
     expression = f"(lambda d: ({run}, __import__('json').dumps(d['outcome']))[1])({names!r})"
     with _connected(manager) as client:

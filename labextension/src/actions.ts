@@ -50,6 +50,10 @@ export class Actions {
     return this.run(holder, 'limit', { limit });
   }
 
+  park(holder: Holder, action: 'park' | 'unpark'): Promise<Answer> {
+    return this.run(holder, action, {});
+  }
+
   async freeAll(holder: Holder): Promise<void> {
     // Cells may have run since the list on screen was made, and the question must name all that goes.
     const { kept } = await this.free(holder);

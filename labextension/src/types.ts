@@ -1,6 +1,6 @@
 /** The JSON that the server sends, as a test checks. Sizes are in bytes, and null is unknown. */
 
-export type Action = 'free' | 'limit' | 'why' | 'restart' | 'stop';
+export type Action = 'free' | 'limit' | 'why' | 'park' | 'unpark' | 'restart' | 'stop';
 
 export interface Device {
   index: number;
@@ -48,6 +48,7 @@ export interface Holder {
   detached_pids: number[];
   foreign: boolean;
   current: boolean;
+  parked_bytes: number;
   /** Its out-of-memory error, until it runs another cell or is freed. */
   failure?: { time: number; causes: Cause[] } | null;
   /** It differs after each cell. */
@@ -61,7 +62,7 @@ export interface Remedy {
   loses: string;
   /** The same as a request, to this holder unless another is named. */
   button: {
-    command: 'free' | 'limit' | 'restart' | 'stop';
+    command: 'free' | 'limit' | 'park' | 'restart' | 'stop';
     holder: string | null;
     body: { names?: string[]; all?: boolean; limit?: string };
   } | null;
@@ -92,7 +93,8 @@ export interface Part extends Remedy {
     | 'unreachable'
     | 'cache'
     | 'children'
-    | 'context';
+    | 'context'
+    | 'parked';
   label: string;
   bytes: number;
   detail: string;
@@ -107,6 +109,8 @@ export interface Answer {
   notes?: string[];
   kept?: { label: string; bytes: number }[];
   needs_restart?: boolean;
+  parked?: number;
+  skipped?: Record<string, number>;
   name?: string | null;
   causes?: Cause[];
   held?: number | null;

@@ -38,6 +38,7 @@ export function holder(id: string, changes: Partial<Holder> = {}): Holder {
     detached_pids: [],
     foreign: false,
     current: false,
+    parked_bytes: 0,
     ...changes,
   };
 }

@@ -67,7 +67,7 @@ class Lab:
         self.server = server
         self.sidebar = View(page.locator("#gpumem-sidebar"))
         self.dialog = page.get_by_role("dialog")
-        self.notebook = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden)")
+        self.notebook = page.locator(".jp-NotebookPanel:has(.jp-Notebook:visible)")
         self.widget = View(self.notebook.locator(".gpumem-widget"))
 
     def visit(self, path="lab"):
@@ -123,4 +123,5 @@ class Lab:
     def screenshot(self, name):
         """With GPUMEM_SCREENSHOTS=FOLDER, keep a picture for a person to look at."""
         if folder := os.environ.get("GPUMEM_SCREENSHOTS"):
-            self.page.screenshot(path=Path(folder, f"{name}.png"), animations="disabled")
+            self.page.wait_for_timeout(1000)  # skipping the animations would close a notification
+            self.page.screenshot(path=Path(folder, f"{name}.png"))

@@ -73,7 +73,7 @@ def test_the_hint_names_a_job_or_what_cannot_be_seen(machine, start_kernel, pyth
     machine.set(hide_processes=1)
     assert "held by processes that cannot be seen from here" in hint(notebook, "take(20)")
     machine.set(init_error=9, lost=0)
-    assert hint(notebook, "take(20)") .startswith("the cause is not clear.")
+    assert hint(notebook, "take(20)").startswith("the cause is not clear.")
 
 
 @needs_root
@@ -89,7 +89,9 @@ def test_a_limit_that_is_fixed_at_the_start(gpu, start_kernel, python_with, fram
     limit = "%gpumem limit 0.1"
     notebook = Notebook.start(gpu, start_kernel, python_with, framework, first=limit)
     notebook.run("def fit():\n    first = take(1)\n    take(1)")
-    assert re.search("your own limit of .* Restart, and run `%gpumem limit", hint(notebook, "fit()"))
+    assert re.search(
+        "your own limit of .* Restart, and run `%gpumem limit", hint(notebook, "fit()")
+    )
     assert "became reusable" in notebook.run("%gpumem free").text
     notebook.run("smaller = take(1)")
 

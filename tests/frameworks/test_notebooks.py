@@ -10,7 +10,17 @@ from tests.support.server import add_kernelspec
 pytestmark = pytest.mark.frameworks
 
 PROMISES = {
-    "tour": ["(70%) per GPU", "this kernel", "history[...]", "peak", "Freed", "Deleted history"],
+    "tour": [
+        "(70%) per GPU",
+        "this kernel",
+        "history[...]",
+        "peak",
+        "Freed",
+        "Deleted history",
+        "Parked",
+        "parked, 256 MiB in RAM",
+        "cuda:0",
+    ],
     "recover-from-oom": [
         "step does not fit",
         "earlier error's traceback",

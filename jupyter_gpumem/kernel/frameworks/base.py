@@ -42,6 +42,11 @@ class Block(NamedTuple):
     role: Role | None = None  # if the array itself shows it
 
 
+def in_ram(ordinal: int) -> int:
+    """What a parked block has in place of its GPU's ordinal. It is negative."""
+    return ~ordinal
+
+
 class Segment(NamedTuple):
     """A piece of a cache that can only go back to the driver as a whole."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import os
 import re
@@ -213,10 +214,21 @@ class PyTorch(Framework):
     def graph(self, array: object, visited: dict[int, object]) -> Iterator[object]:
         return autograd.kept_by(array, visited)
 
+    def has_own_allocator(self) -> bool:
+        return self._backend() == "native" and not self._cap_ignored()
+
+    def memory_snapshot(self) -> list[dict[str, Any]]:
+        """The allocator's segments, or none if reading them now could deadlock."""
+        take = self.module.cuda.memory_snapshot
+        # From 2.11 on it can leave out a recording's trace, which takes seconds to convert.
+        has_option = "include_traces" in inspect.signature(take).parameters
+        with self._pools.reading() as safe:
+            return list(take(**{"include_traces": False} if has_option else {})) if safe else []
+
     def segments(self, device: cuda.Device) -> list[Segment]:
         found = []
-        with faults.contained("reading PyTorch's segments"), self._pools.reading() as safe:
-            for segment in self.module.cuda.memory_snapshot() if safe else ():
+        with faults.contained("reading PyTorch's segments"):
+            for segment in self.memory_snapshot():
                 free = segment["total_size"] - segment["active_size"]
                 if segment["device"] == device.ordinal and free and segment["active_size"]:
                     sizes = (block["size"] for block in segment["blocks"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..introspect import descriptor, inherited, is_subclass
 from ..protocol import Role
-from .base import Block
+from .base import Block, in_ram
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -16,6 +16,11 @@ _SPARSE_PARTS = {
     "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
     "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
+
+
+def sparse_parts(tensor_class: type, tensor: object) -> list[object]:
+    names = _SPARSE_PARTS.get(str(inherited(tensor_class, "layout", tensor)), ())
+    return [inherited(tensor_class, name, tensor)() for name in names]
 
 
 def block_reader(torch: Any) -> Callable[[object], list[Block]]:
@@ -29,6 +34,7 @@ def block_reader(torch: Any) -> Callable[[object], list[Block]]:
         descriptor(tensor_class, name)
         for name in ("untyped_storage", "get_device", "numel", "element_size")
     )
+    is_guarded = getattr(torch._C, "_storage_throw_on_immutable_data_ptr", lambda _: False)
 
     def blocks(tensor: object, role: Role | None = None) -> list[Block]:
         if not is_cuda(tensor):
@@ -39,14 +45,17 @@ def block_reader(torch: Any) -> Callable[[object], list[Block]]:
             role = role or (None if has_gradient else "activations")
         if not is_plain and is_subclass(type(tensor), parameters):
             role = "weights"
-        if layout(tensor) is not strided and (parts := _SPARSE_PARTS.get(str(layout(tensor)))):
-            values = (inherited(tensor_class, part, tensor)() for part in parts)
-            return [block for each in values for block in blocks(each, role)]
+        if layout(tensor) is not strided:
+            parts = sparse_parts(tensor_class, tensor)
+            return [block for each in parts for block in blocks(each, role)]
         storage = storage_of(tensor)
         if not is_plain and storage.device.type != "cuda":  # a FakeTensor only pretends
             return []
         viewed = numel(tensor) * element_size(tensor)
-        found = [Block(ordinal(tensor), storage.data_ptr(), storage.nbytes(), viewed, role)]
+        if is_guarded(storage._cdata) and not storage.resizable():
+            found = [Block(in_ram(ordinal(tensor)), storage._cdata, storage.nbytes(), viewed, role)]
+        else:
+            found = [Block(ordinal(tensor), storage.data_ptr(), storage.nbytes(), viewed, role)]
         if has_gradient and (gradient := grad(tensor)) is not None:
             found += blocks(gradient, "gradients")
         return found

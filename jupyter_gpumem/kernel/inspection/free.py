@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from ..context import Context
 from ..frameworks.base import Framework
+from ..parking.lot import Lot
 from ..protocol import Kept, Release
 from ..remedies import listed
 from ..shell import Shell
@@ -40,21 +41,28 @@ def free(context: Context, names: Sequence[str] = (), all: bool = False) -> Rele
 
 
 def _free(context: Context, names: Sequence[str], notes: list[str], *, everything: bool) -> Release:
-    shell, frameworks = context.shell, context.frameworks
+    shell, frameworks, lot = context.shell, context.frameworks, context.shared.get(Lot)
     try:
+        if lot and any(name.endswith("[weights]") for name in names):
+            raise ValueError("the weights are parked, and so in RAM already")
         removals = removal.plan(shell, frameworks, names)
     except ValueError as error:
         raise ValueError(f"{error}; nothing was changed") from None
     # Whoever confirmed `all` had not seen what the cell that ran in between has left.
     spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
-    meter = Meter(frameworks, context.read_gpus)
+    meter, parked = Meter(frameworks, context.read_gpus), lot.bytes
     drop_oom_traceback(shell, frameworks, notes)
     removed = _remove(shell, frameworks, removals, notes)
     if everything:
         _drop_history(shell, frameworks, spared, notes)
     gc.collect()
-    release = meter.release()
-    after, release["kept"] = _afterwards(context, removed, meter.no_longer_in_use())
+    lot.sweep()
+    release, from_ram = meter.release(), parked - lot.bytes
+    if from_ram:
+        rest = f"{format_bytes(lot.bytes)} is still parked" if lot else "Nothing is parked now"
+        message = f"Freed {format_bytes(from_ram)} of RAM. {rest}."
+        release["message"] = f"{release['message']} {message}" if release["freed"] else message
+    after, release["kept"] = _afterwards(context, removed, meter.no_longer_in_use() + from_ram)
     release["notes"] = notes + after + release["notes"]
     return release
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from .. import cuda, remedies
 from ..context import Context
 from ..frameworks import counters_on
-from ..frameworks.base import Framework
+from ..frameworks.base import Framework, in_ram
+from ..parking.lot import Lot
 from ..protocol import Breakdown, Explanation, Gpu, Part, PartKind, Remedy, Role, by_key, combined
 from ..remedies import listed, step
 from ..sizes import MIB, format_bytes
@@ -42,7 +43,7 @@ class Collected:
 def explain(context: Context, name: str | None = None) -> Explanation:
     shell, frameworks, gpus = context.shell, context.frameworks, by_key(context.read_gpus())
     contexts = {device.key: device for device in cuda.contexts()}
-    devices = []
+    devices, lot = [], context.shared.get(Lot)
     with searching(shell, frameworks) as search:
         if name:
             _focus(search, name)
@@ -58,7 +59,10 @@ def explain(context: Context, name: str | None = None) -> Explanation:
             else:
                 parts = _balance(parts, search, holdings, device, frameworks, own)
                 parts += _children(gpu) if gpu else ()
-            if total or (device and not name):
+            parked = lot.by_gpu()[device.ordinal] if device else 0
+            if device and parked:
+                parts += _parked(holdings, device.ordinal, name, parked)
+            if total or (device and not name) or any(part["bytes"] for part in parts):
                 devices.append(
                     Breakdown(
                         uuid=gpu["uuid"] if gpu else f"GPU-{key}",
@@ -69,6 +73,11 @@ def explain(context: Context, name: str | None = None) -> Explanation:
                     )
                 )
         notes = skipped_notes(search)
+    if lot:
+        notes.append(
+            f"This kernel is parked, {format_bytes(lot.bytes)} in RAM. The next cell brings it "
+            "back, and so does `%gpumem unpark`."
+        )
     if not devices:
         notes.append(f"{name or 'This kernel'} holds no GPU memory.")
     elif any(device["bytes"] is None for device in devices):
@@ -78,7 +87,8 @@ def explain(context: Context, name: str | None = None) -> Explanation:
 
 def search_everything(search: Search, frameworks: list[Framework], more_seconds: float) -> None:
     search_session(search)
-    found = sum({key: b.bytes for root in search.roots for key, b in root.blocks.items()}.values())
+    blocks = {key: b for root in search.roots for key, b in root.blocks.items()}
+    found = sum(block.bytes for block in blocks.values() if block.ordinal >= 0)
     counters = (each for gpu in cuda.contexts() for each in counters_on(gpu, frameworks).values())
     allocated = combined(counters)["allocated"]
     search.deadline += more_seconds
@@ -108,14 +118,29 @@ def _part(
     return Part(kind=kind, label=label, bytes=size, detail=detail, role=role, **remedy)
 
 
+def _below(holdings: Holdings, ordinal: int, focus: str | None) -> list[Holding]:
+    here = [each for each in holdings.all if each.ordinal == ordinal]
+    if not focus:
+        return here
+    path = focus.removesuffix("[...]")
+    return [each for each in here if f"{each.root.path}.".startswith((f"{path}.", f"{path}["))]
+
+
+def _parked(holdings: Holdings, ordinal: int, focus: str | None, total: int) -> list[Part]:
+    """These are in RAM, so they do not count towards the driver's figure."""
+    found, remedy = _below(holdings, in_ram(ordinal), focus), remedies.none("%gpumem unpark")
+    parts = [
+        _part("parked", each.label, each.bytes, "", remedy, each.role)
+        for each in found[:_MOST_ROWS]
+    ]
+    whole = sum(each.bytes for each in found) if focus else total
+    rest = whole - sum(part["bytes"] for part in parts)
+    return [*parts, _part("parked", "other tensors", max(0, rest), "", remedy)]
+
+
 def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None) -> list[Part]:
     """A part for each variable, largest first, and then for each library, traceback and output."""
-    here = [each for each in holdings.all if each.ordinal == ordinal]
-    if focus:
-        focus = focus.removesuffix("[...]")
-        here = [
-            each for each in here if f"{each.root.path}.".startswith((f"{focus}.", f"{focus}["))
-        ]
+    here = _below(holdings, ordinal, focus)
     parts: list[Part] = []
     for kind, plural in _PLURALS.items():
         entries = [each for each in here if each.root.kind == kind]

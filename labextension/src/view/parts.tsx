@@ -44,6 +44,12 @@ export function sentence(text: string): string {
   return /[.?…]$/.test(start) ? start : `${start}.`;
 }
 
+/** Text in which backticks mark code. */
+export function Prose({ text }: { text: string }): JSX.Element {
+  const pieces = text.split('`');
+  return <>{pieces.map((piece, n) => (n % 2 ? <code key={n}>{piece}</code> : piece))}</>;
+}
+
 interface OutcomeProps {
   answer: Answer;
   onDismiss: () => void;
@@ -56,10 +62,12 @@ export function Outcome({ answer, onDismiss, children }: OutcomeProps): JSX.Elem
   return (
     <div class={`gpumem-notice gpumem-outcome gpumem-${tone}`}>
       <div>
-        <p>{sentence(answer.message)}</p>
+        <p>
+          <Prose text={sentence(answer.message)} />
+        </p>
         {answer.notes?.map(note => (
           <p key={note} class="gpumem-quiet">
-            {note}
+            <Prose text={note} />
           </p>
         ))}
         {children}

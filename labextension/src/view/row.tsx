@@ -9,6 +9,7 @@ import { Button, Outcome, sentence, ServicesContext } from './parts';
 import { Causes } from './why';
 
 function summary(holder: Holder, use: Use | undefined): string {
+  if (holder.parked_bytes) return `parked, ${formatBytes(holder.parked_bytes)} in RAM`;
   if (use && use.allocated !== null) {
     const cached = use.cached === null ? '' : ` · ${formatBytes(use.cached)} cached`;
     return `${formatBytes(use.allocated)} in use${cached}`;
@@ -118,6 +119,9 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
             {hasGpus &&
               (device || holder.bytes === null) &&
               button('free', 'Free', () => actions.free(holder))}
+            {holder.parked_bytes > 0
+              ? button('unpark', 'Unpark', () => actions.park(holder, 'unpark'))
+              : !!use?.allocated && button('park', 'Park', () => actions.park(holder, 'park'))}
             {hasGpus &&
               button('limit', holder.limit ? `Limit ${holder.limit}` : 'Limit', () =>
                 setEditing(!editing),

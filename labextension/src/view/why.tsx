@@ -3,7 +3,7 @@ import { useContext, useEffect, useState } from 'preact/hooks';
 import { formatBytes, remedyLabel } from '../format';
 import type { Answer, Cause, Holder, Part, Remedy } from '../types';
 import { StackedBar } from './charts';
-import { Button, sentence, ServicesContext } from './parts';
+import { Button, Prose, sentence, ServicesContext } from './parts';
 
 const MIB = 1024 * 1024;
 /** The name and the paint of each role, and of each kind of part that has none. */
@@ -21,6 +21,7 @@ const GROUPS: Record<NonNullable<Part['role']> | Part['kind'], [string, string]>
   children: ['children', '6'],
   cache: ['cache', 'cache'],
   context: ['context', 'context'],
+  parked: ['other tensors', '1'],
 };
 
 interface RemedyProps {
@@ -53,9 +54,7 @@ export function Causes({ holder, causes }: { holder: Holder; causes: Cause[] }):
       {causes.slice(0, 3).map(cause => (
         <div key={cause.message}>
           <p>
-            {sentence(cause.message)
-              .split('`')
-              .map((text, position) => (position % 2 ? <code key={position}>{text}</code> : text))}
+            <Prose text={sentence(cause.message)} />
           </p>
           <RemedyButton
             holder={holder}
@@ -95,11 +94,27 @@ export function Why({ holder, uuid }: { holder: Holder; uuid: string }): JSX.Ele
     ...(answer.notes ?? []),
     ...(busy ? ['As of before the running cell.'] : []),
   ];
+  const parts = device?.parts ?? [];
+  const parked = parts.filter(part => part.kind === 'parked');
   return (
     <>
-      <Parts holder={holder} parts={device?.parts ?? []} busy={busy} />
+      <Parts holder={holder} parts={parts.filter(part => !parked.includes(part))} busy={busy} />
+      {parked.length > 0 && (
+        <>
+          <p>
+            <strong>In RAM</strong>
+          </p>
+          <Parts
+            holder={holder}
+            parts={parked.map(part => ({ ...part, remedy: '' }))}
+            busy={busy}
+          />
+        </>
+      )}
       {notes.map(note => (
-        <p key={note}>{note}</p>
+        <p key={note}>
+          <Prose text={note} />
+        </p>
       ))}
     </>
   );
@@ -133,7 +148,9 @@ function Parts(props: { holder: Holder; parts: Part[]; busy: boolean }): JSX.Ele
                 </span>
                 <span class="gpumem-amount">{formatBytes(part.bytes)}</span>
                 <span class="gpumem-quiet">
-                  {[role, part.detail, !part.button && part.remedy.replace(/^# /, '')].filter(Boolean).join('; ')}
+                  {[role, part.detail, !part.button && part.remedy.replace(/^# /, '')]
+                    .filter(Boolean)
+                    .join('; ')}
                 </span>
                 {!busy && (
                   <RemedyButton
