@@ -2,7 +2,8 @@
 
 Bare is `tensor.cpu()` for each tensor, and then `tensor.cuda()` for each copy into an empty cache.
 Ours is the whole of `gm.park()` and `gm.unpark()`. They take turns, and each figure is the ratio of
-the medians. RAM is the growth of the process while it is parked.
+the medians. Both start with no RAM to reuse, so malloc is trimmed after the bare turn.
+RAM is the growth of the process while it is parked.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from tests.support.machine import Machine
 
 ROUNDS, TOTAL, TIME_TARGET, RAM_TARGET = 5, 2 * GIB, 1.3, 1.1
 SESSION = """
-import time, psutil, torch, jupyter_gpumem as gm
+import ctypes, time, psutil, torch, jupyter_gpumem as gm
 def timed(work):
     start = time.perf_counter()
     return work(), time.perf_counter() - start
@@ -32,6 +33,7 @@ def turn():
     torch.cuda.empty_cache()
     tensors, back = timed(lambda: [each.cuda() for each in copies])
     del copies
+    ctypes.CDLL(None).malloc_trim(0)
     before = anonymous()
     result, parking = timed(gm.park)
     ram = (anonymous() - before) / result.parked

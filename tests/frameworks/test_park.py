@@ -32,10 +32,11 @@ def is_parked(notebook):
     ]
 
 
-def test_random_graphs_survive_a_fault_at_every_step(make_machine, python_with):
-    machine = make_machine(gpus=2)
+def test_random_graphs_survive_a_fault_at_every_step(gpu, python_with):
+    if gpu.simulated:
+        gpu.set(gpus=2)
     command = [python_with("torch"), ROOT / "tests" / "frameworks" / "parking_graphs.py"]
-    done = machine.run(command, env=machine.env(PYTHONPATH=str(ROOT)))
+    done = gpu.run(command, env=gpu.env(PYTHONPATH=str(ROOT)))
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) > 1000
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ def block_reader(torch: Any) -> Callable[[object], list[Block]]:
         for name in ("untyped_storage", "get_device", "numel", "element_size")
     )
     is_guarded = getattr(torch._C, "_storage_throw_on_immutable_data_ptr", lambda _: False)
+    block = functools.partial(tuple.__new__, Block)  # Block() would run Python code
 
     def blocks(tensor: object, role: Role | None = None) -> list[Block]:
         if not is_cuda(tensor):
@@ -47,15 +49,14 @@ def block_reader(torch: Any) -> Callable[[object], list[Block]]:
             role = "weights"
         if layout(tensor) is not strided:
             parts = sparse_parts(tensor_class, tensor)
-            return [block for each in parts for block in blocks(each, role)]
+            return [found for each in parts for found in blocks(each, role)]
         storage = storage_of(tensor)
         if not is_plain and storage.device.type != "cuda":  # a FakeTensor only pretends
             return []
-        viewed = numel(tensor) * element_size(tensor)
-        if is_guarded(storage._cdata) and not storage.resizable():
-            found = [Block(in_ram(ordinal(tensor)), storage._cdata, storage.nbytes(), viewed, role)]
-        else:
-            found = [Block(ordinal(tensor), storage.data_ptr(), storage.nbytes(), viewed, role)]
+        gpu, identity = ordinal(tensor), storage._cdata
+        is_parked = is_guarded(identity) and not storage.resizable()
+        place = (in_ram(gpu), identity) if is_parked else (gpu, storage.data_ptr())
+        found = [block((*place, storage.nbytes(), numel(tensor) * element_size(tensor), role))]
         if has_gradient and (gradient := grad(tensor)) is not None:
             found += blocks(gradient, "gradients")
         return found

@@ -29,7 +29,8 @@ def is_frozen() -> bool:
 
 def search_elsewhere(search: Search, *, anything_missing: bool = True) -> None:
     """Add roots for the memory that the variables do not hold."""
-    if not search.walker.array_types:
+    only_variables = all(root.kind == "variable" for root in search.roots)
+    if not search.walker.array_types or (only_variables and not anything_missing):
         return
     named = {key for root in search.roots if root.kind == "variable" for key in root.blocks}
     kept = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from .walk import Key, Root
 
 _KINDS = ("variable", "library", "output", "traceback", "unreachable")
 _ROLES = ("weights", "optimizer", "hooks", None)
+_BYTES, _VIEWED = operator.attrgetter("bytes"), operator.attrgetter("viewed")
 
 
 @dataclass(eq=False)
@@ -38,8 +40,7 @@ class Holding:
 
 def _precedence(root: Root) -> tuple[int, ...]:
     """A model before its optimizer, a part before the whole, and a tensor before a view of it."""
-    size = sum(block.bytes for block in root.blocks.values())
-    viewed = sum(block.viewed for block in root.blocks.values())
+    size, viewed = (sum(map(each, root.blocks.values())) for each in (_BYTES, _VIEWED))
     return _KINDS.index(root.kind), _ROLES.index(root.role), size, -min(size, viewed)
 
 
@@ -54,27 +55,37 @@ class Holdings:
         rounds = [(root, False) for root in roots] + [(r, True) for r in roots if r.in_graph]
         rounds.sort(key=lambda pair: (_KINDS.index(pair[0].kind), pair[1]))
         for root, in_graph in rounds:
-            for key in root.in_graph if in_graph else root.blocks.keys() - root.in_graph:
-                if key in self.owner:
-                    self._others[key].append(root)
-                    continue
-                block = root.blocks[key]
-                role = block.role or search.roles.get(key) or ("activations" if in_graph else None)
+            for (ordinal, role), blocks in self._unclaimed(root, in_graph=in_graph).items():
                 label = root.label
                 if role == "gradients" and (root.model or (root.form == "value" and root.parent)):
                     label = f"{label} (gradients)"
                 elif root.role:
                     role = root.role
-                holding = found.get((label, key[0]))
-                if holding is None:
-                    holding = found[label, key[0]] = Holding(root, label, key[0])
-                elif holding.root is not root:
+                holding = found.setdefault((label, ordinal), Holding(root, label, ordinal))
+                for key in blocks if holding.root is not root else ():
                     self._others[key].append(root)
-                holding.blocks[key] = block
-                holding.roles[role] += block.bytes
-                holding.bytes += block.bytes
-                self.owner[key] = holding
+                size = sum(map(_BYTES, blocks.values()))
+                holding.blocks.update(blocks)
+                holding.roles[role] += size
+                holding.bytes += size
+                self.owner.update(dict.fromkeys(blocks, holding))
         self.all = sorted(found.values(), key=lambda each: -each.bytes)
+
+    def _unclaimed(
+        self, root: Root, *, in_graph: bool
+    ) -> dict[tuple[int, Role | None], dict[Key, Block]]:
+        """The blocks that no earlier root has, by GPU and role."""
+        groups: dict[tuple[int, Role | None], dict[Key, Block]] = collections.defaultdict(dict)
+        owner, roles, saved = self.owner, self._search.roles, root.in_graph
+        default: Role | None = "activations" if in_graph else None
+        for key, block in root.blocks.items():
+            if saved and (key in saved) != in_graph:
+                continue
+            if key in owner:
+                self._others[key].append(root)
+            else:
+                groups[key[0], block.role or roles.get(key) or default][key] = block
+        return groups
 
     def holders(self, holding: Holding, keys: Collection[Key]) -> dict[Root, set[Key]]:
         """Each root that must let go of these blocks, with those that it has."""
@@ -85,6 +96,8 @@ class Holdings:
         return {root: own for root, own in found.items() if own}
 
     def is_small_view(self, holding: Holding) -> bool:
+        if sum(map(_VIEWED, holding.blocks.values())) >= holding.bytes / 2:
+            return False
         holders = self.holders(holding, holding.blocks)
         viewed = sum(root.blocks[key].viewed for root, keys in holders.items() for key in keys)
         return holding.bytes - viewed > MIB and viewed < holding.bytes / 2

@@ -59,13 +59,13 @@ class Walker:
         self.arrays: dict[int, tuple[object, list[Block]]] = {}
         self._readers = {each: each.block_reader() for each in array_types}
         # By the class's id, since hashing a class can run its metaclass's code.
-        self._kinds: dict[int, object] = {id(list): SEQUENCE, id(tuple): SEQUENCE}
+        self._kinds: dict[int, Any] = {id(list): SEQUENCE, id(tuple): SEQUENCE}
         loops = [sys.modules["asyncio"].AbstractEventLoop] if "asyncio" in sys.modules else []
         self._leaves: tuple[type, ...] = (*_LEAVES, logging.Logger, *loops)
         self._ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
         self._models = models.classes()
 
-    def kind(self, cls: type) -> object:
+    def kind(self, cls: type) -> Any:
         kind = self._kinds.get(id(cls))
         if kind is None:
             kind = LEAF if introspect.is_subclass(cls, self._leaves) else PLAIN
@@ -111,6 +111,7 @@ class Walker:
             if len(batch) < _BATCH:
                 streams.pop()
             opened = []
+            kind: Any
             for item, kind in zip(batch, map(kinds.get, map(id, map(type, batch)))):
                 if kind is LEAF or (identity := id(item)) in seen:
                     continue
@@ -130,7 +131,7 @@ class Walker:
                     if identity not in claimed and (owner := on_model(item)):
                         root.reaches.add(owner)
                         continue
-                elif isinstance(kind, Framework) and self._collect(root, kind, item):
+                elif self._collect(root, kind, item):  # every other kind is a framework
                     if nodes is None:
                         root.graphs.append((kind, item))
                     else:
@@ -149,22 +150,17 @@ class Walker:
             yield introspect.read(self._ndarray, "base", array)
             yield from introspect.read(self._ndarray, "flat", array)
 
-    def blocks(self, framework: Framework, array: object) -> list[Block]:
-        known = self.arrays.get(id(array))
-        if known is None:
-            try:
-                known = array, self._readers[framework](array)
-            except Exception as error:  # a wrapper has no memory of its own to show
-                faults.record(f"finding the memory of a {framework.title} array", error)
-                known = array, []
-            self.arrays[id(array)] = known
-        return known[1]
-
     def _collect(self, root: Root, framework: Framework, array: object) -> bool:
         """Add an array's memory to a root. Return whether there is a graph behind it."""
-        blocks = self.blocks(framework, array)
-        for block in blocks:
-            key = block.ordinal, block.key
+        if (cached := self.arrays.get(id(array))) is None:
+            try:
+                cached = array, self._readers[framework](array)
+            except Exception as error:  # a wrapper has no memory of its own to show
+                faults.record(f"finding the memory of a {framework.title} array", error)
+                cached = array, []
+            self.arrays[id(array)] = cached
+        for block in (blocks := cached[1]):
+            key = block[:2]
             if known := root.blocks.get(key):
                 root.blocks[key] = known._replace(
                     bytes=max(known.bytes, block.bytes),

@@ -27,6 +27,7 @@ _PLURALS: dict[PartKind, str] = {
 _RESTART = Remedy(remedy="only a restart", loses="all variables", button=None)
 _GROWTH = "%gpumem growth on  # after a restart, before the first import"
 _ELSEWHERE_SECONDS = 1.0
+_MANY_BLOCKS = 2000
 _FRAGMENTED_BYTES = 64 * MIB
 FROZEN_LABEL = "gc.freeze()"
 UNFREEZE = step("gc[frozen]", code="import gc; gc.unfreeze()")
@@ -87,8 +88,12 @@ def explain(context: Context, name: str | None = None) -> Explanation:
 
 def search_everything(search: Search, frameworks: list[Framework], more_seconds: float) -> None:
     search_session(search)
-    blocks = {key: b for root in search.roots for key, b in root.blocks.items()}
+    blocks = {}
+    for root in search.roots:
+        blocks.update(root.blocks)
     found = sum(block.bytes for block in blocks.values() if block.ordinal >= 0)
+    if search.skipped and len(blocks) > _MANY_BLOCKS:
+        return  # what is missing is most likely more of the same
     counters = (each for gpu in cuda.contexts() for each in counters_on(gpu, frameworks).values())
     allocated = combined(counters)["allocated"]
     search.deadline += more_seconds

@@ -9,6 +9,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from ..threads import start_thread
+
+_POPULATE_WRITE, _STRIDE = 23, 256 << 20  # Linux before 5.14 refuses it, which only costs time
 # For version 2 and version 1: the folder, the limit, the usage, and the cache that can be evicted.
 _CGROUPS = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
@@ -48,10 +51,19 @@ class Arena:
         self._map = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         with contextlib.suppress(OSError):
-            self._map.madvise(mmap.MADV_HUGEPAGE)  # page faults cost more than the copy
+            self._map.madvise(mmap.MADV_HUGEPAGE)
+        self._populating = start_thread("gpumem-ram", self._populate)
+
+    def _populate(self) -> None:
+        """Page faults cost more than the copy, so take them ahead of it, without the GIL."""
+        madvise = ctypes.CDLL(None).madvise
+        madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        for start in range(0, len(self._map), _STRIDE):
+            madvise(self.address + start, min(_STRIDE, len(self._map) - start), _POPULATE_WRITE)
 
     def keep_only(self, ranges: list[tuple[int, int]]) -> None:
         """Give back every whole page outside these addresses and sizes, which are in order."""
+        self._populating.join()
         position = 0
         for address, size in (*ranges, (self.address + len(self._map), 0)):
             first = -(-position // mmap.PAGESIZE) * mmap.PAGESIZE
