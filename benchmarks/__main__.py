@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-MODULES = ("snapshot", "latency", "start", "cell", "load", "why", "park", "calls", "memory")
+MODULES = ("snapshot", "latency", "start", "cell", "step", "load", "why", "park", "calls", "memory")
 
 
 def main() -> int:

@@ -13,14 +13,19 @@ import sys
 import time
 
 from benchmarks.common import TIMES, peer, row
+from scripts import environments
 from tests.support.kernel import Kernel
 from tests.support.machine import Machine
 
 WARM_UP = 20
 TARGET = 1.05
+LIMITED = "%load_ext jupyter_gpumem\n%gpumem limit 0.7"
+ON_THE_GPU = "import torch; kept = torch.empty(1 << 20, device='cuda')"
 
 
-def medians(python: str, set_up: str, *, pairs: int, rounds: int) -> tuple[float, float]:
+def medians(
+    python: str, set_up: str, *, pairs: int, rounds: int, both: str = ""
+) -> tuple[float, float]:
     """The round trip with the set-up, and without."""
     chance = random.Random(0)
     samples: tuple[list[float], list[float]] = [], []
@@ -33,6 +38,8 @@ def medians(python: str, set_up: str, *, pairs: int, rounds: int) -> tuple[float
             ]
             chance.shuffle(kernels)
             kernels[0].run(set_up)
+            for kernel in kernels if both else ():
+                kernel.run(both)
             for count in range(WARM_UP + rounds):
                 for index in chance.sample([0, 1], 2):
                     start = time.perf_counter()
@@ -58,6 +65,11 @@ def main() -> None:
         f"at most {TARGET}{TIMES}",
         met=ours[0] <= TARGET * ours[1],
     )
+    with contextlib.redirect_stdout(sys.stderr):
+        python = str(environments.prepare("torch"))
+    ours = medians(python, LIMITED, pairs=5, rounds=300, both=ON_THE_GPU)
+    measure, target = "The same with PyTorch on the GPU and a limit", f"at most {TARGET}{TIMES}"
+    row(measure, compare(*ours), "", target, met=ours[0] <= TARGET * ours[1])
 
 
 if __name__ == "__main__":

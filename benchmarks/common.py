@@ -18,6 +18,7 @@ from tests.support.server import TOKEN, Server
 TIMES = "\N{MULTIPLICATION SIGN}"
 POLL = "gpumem/snapshot?no_track_activity=1"
 POLL_SECONDS = 2.0
+WITHOUT_US = "--ServerApp.jpserver_extensions=jupyter_gpumem=False"
 _CHART_MILLISECONDS = 100  # nvdashboard's default
 
 

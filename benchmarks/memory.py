@@ -3,18 +3,18 @@
 The polls follow each other without a pause, and every 50th asks for a fresh snapshot. Three
 notebooks are open. After each 2,500 polls the oldest is shut down, and a new one starts and takes
 GPU memory. The server's resident memory after the first fifth is compared with that at the end.
-Flat is less than 2 MiB more, or 26 bytes a poll, and no more open files.
+The same kernels then run on a server without the extension, whose `api/status` is polled, since
+Jupyter Server grows by itself. Flat is less than 2 MiB beyond that, and no more open files.
 
 The kernels are driven directly and not over the server's websocket, for each of which Jupyter
-Server 2.21 keeps about 80 KiB, with or without this extension. Either way it also grows by 1 to
-2 MiB over its first 45 kernels, and then levels off.
+Server 2.21 keeps about 80 KiB, with or without this extension.
 """
 
 import contextlib
 
 import psutil
 
-from benchmarks.common import POLL, Connection, row, serve
+from benchmarks.common import POLL, WITHOUT_US, Connection, row, serve
 from tests.server.helpers import allocation
 from tests.support import MIB
 from tests.support.machine import Machine
@@ -24,10 +24,11 @@ OPEN_NOTEBOOKS = 3
 FLAT_BYTES = 2 * MIB
 
 
-def main() -> None:
+def growth(poll: str, *arguments: str) -> tuple[int, int]:
+    """In bytes and in open files."""
     with contextlib.ExitStack() as stack:
         machine = stack.enter_context(contextlib.closing(Machine()))
-        server = serve(stack, machine)
+        server = serve(stack, machine, *arguments)
         process = psutil.Process(server.process.pid)
         connection = stack.enter_context(contextlib.closing(Connection(server)))
         sessions, figures = server.api("GET", "api/sessions"), []
@@ -38,15 +39,21 @@ def main() -> None:
             with contextlib.closing(server.connect(sessions[-1]["kernel"]["id"])) as kernel:
                 kernel.run(allocation(100))
             for count in range(PER_KERNEL):
-                connection.get(POLL if count % PER_FRESH else f"{POLL}&fresh=1")
+                connection.get(poll if count % PER_FRESH else f"{poll}&fresh=1")
             figures.append((process.memory_info().rss, process.num_fds()))
     (before, files_before), (after, files_after) = figures[len(figures) // 5 - 1], figures[-1]
+    return after - before, files_after - files_before
+
+
+def main() -> None:
+    ours, files = growth(POLL)
+    plain, _ = growth("api/status?no_track_activity=1", WITHOUT_US)
     row(
-        f"Server memory over {POLLS:,} polls and {len(figures)} kernels",
-        f"{before / MIB:.1f} to {after / MIB:.1f} MiB; {files_before} to {files_after} open files",
-        "",
+        f"Server memory over {POLLS:,} polls and {POLLS // PER_KERNEL} kernels",
+        f"{(ours - plain) / MIB:+.1f} MiB of our own; {files:+} open files",
+        f"Jupyter Server alone {plain / MIB:+.1f} MiB",
         "flat",
-        met=after - before < FLAT_BYTES and files_after <= files_before,
+        met=ours - plain < FLAT_BYTES and files <= 0,
     )
 
 

@@ -9,7 +9,7 @@ import random
 import statistics
 import time
 
-from benchmarks.common import TIMES, row, serve
+from benchmarks.common import TIMES, WITHOUT_US, row, serve
 from tests.support.machine import Machine
 from tests.support.server import Server
 
@@ -28,7 +28,7 @@ def start(server: Server) -> float:
 def main() -> None:
     options = (
         "--GpumemApp.default_limit=0.5",
-        "--ServerApp.jpserver_extensions=jupyter_gpumem=False",
+        WITHOUT_US,
     )
     chance = random.Random(0)
     with contextlib.ExitStack() as stack:

@@ -11,16 +11,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from .notebook.api import free, growth, limit, measure, park, snapshot, unpark, use, watch, why
+    from .notebook.api import (
+        free,
+        growth,
+        history,
+        limit,
+        measure,
+        park,
+        snapshot,
+        trace,
+        unpark,
+        use,
+        watch,
+        why,
+    )
 
 __version__ = "0.2.0"
 __all__ = [
     "free",
     "growth",
+    "history",
     "limit",
     "measure",
     "park",
     "snapshot",
+    "trace",
     "unpark",
     "use",
     "watch",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ..kernel import remedies
 from ..kernel.protocol import Button, Cause, CauseCode, Remedy, Suspect
-from ..kernel.remedies import listed
+from ..kernel.remedies import listed, typed
 from ..kernel.sizes import MIB, format_bytes
 from .situation import SLACK, Situation
 
@@ -20,13 +20,6 @@ _INSTEAD = "first, in place of any line that sets a limit."
 
 def cause(code: CauseCode, size: float, message: str, remedy: Remedy) -> Cause:
     return Cause(code=code, bytes=int(size), message=message, **remedy)
-
-
-def typed(remedy: Remedy) -> str:
-    """A remedy within a sentence, with what it loses."""
-    lines = [line.partition("  #")[0] for line in remedy["remedy"].splitlines()]
-    loses = f", which loses {remedy['loses']}" if remedy["loses"] else ""
-    return ", then ".join(f"`{line}`" for line in lines) + loses
 
 
 def step_bytes(situation: Situation) -> int:
@@ -114,7 +107,8 @@ def _held(code: CauseCode, found: list[Suspect], situation: Situation) -> Cause:
     remedy = remedies.from_steps(step for each in chosen for step in each["steps"] or ())
     shown = chosen or found
     size = format_bytes(sum(each["bytes"] for each in shown))
-    names = listed([each["label"] for each in shown], most=3)
+    since = (f" (since {each['since']})" if each.get("since") else "" for each in shown)
+    names = listed([each["label"] + cell for each, cell in zip(shown, since, strict=True)], most=3)
     advice = "".join(f" {text}" for text in dict.fromkeys(each["advice"] for each in shown) if text)
     if not chosen:
         return cause(

@@ -41,7 +41,8 @@ class Diagnoses:
         failure = None
         if status and status["failure"] and status["failure_is_current"]:
             failure = {"time": status["failure"]["time"], "causes": self.causes(survey, holder)}
-        return {"failure": failure, "changes": status["changes"] if status else None}
+        changes, leak = (status["changes"], status["leak"]) if status else (None, None)
+        return {"failure": failure, "leak": leak, "changes": changes}
 
 
 def _neighbours(survey: Survey, me: Holder) -> Neighbours:

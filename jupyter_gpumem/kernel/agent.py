@@ -30,6 +30,8 @@ class Served(Protocol):
 
     def status(self) -> Status: ...
 
+    def tick(self) -> None: ...
+
     def run(
         self, name: str, read_gpus: ReadGpus, arguments: Mapping[str, object], waited: bool
     ) -> Result: ...
@@ -106,6 +108,7 @@ class Agent:
                 caller = _Caller(self._listener.accept()[0])
             except socket.timeout:
                 self._recover()
+                self._session.tick()
                 continue
             except OSError:  # out of descriptors for now
                 time.sleep(_CHECK_SECONDS)
@@ -130,12 +133,16 @@ class Agent:
             raise ValueError("the kernel has another release of jupyter_gpumem than the caller")
         if name == "status":
             caller.answer(session.status)
+            session.tick()
             return
         arguments, ended = COMMANDS[name].from_json(request), cells.ended
 
         def work() -> Result:
             return session.run(name, caller.read_gpus, arguments, cells.ended != ended)
 
+        if COMMANDS[name].any_thread:
+            caller.answer(work)
+            return
         if cells.busy:
             caller.send(status="queued")
         cells.submit(lambda: caller.answer(work))

@@ -53,4 +53,11 @@ class Value(NamedTuple):
         return {self.name: body.get(self.name)}
 
 
+def parse_switch(word: str) -> bool:
+    on, off = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
+    if word.lower() not in on + off:
+        raise ValueError(f"this takes on or off, not {word!r}")
+    return word.lower() in on
+
+
 Argument = Union[Flag, Words, Value]

@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from .arguments import Argument, Flag, Value, Words
+from .arguments import Argument, Flag, Value, Words, parse_switch
+from .history import commands as history
 from .inspection import free, why
 from .limits import selection, settings
 from .parking import commands as parking
-from .protocol import Answer
+from .protocol import Answer, Event
 from .sizes import parse_limit
 
 Permission = Literal["read", "write", "execute"]  # on the server's resource `kernels`
@@ -33,6 +34,8 @@ class Command(NamedTuple):
     changes: bool = True  # a command that changes nothing is a GET, and allowed when read-only
     usage: str | None = None  # with it, the magic has the command
     permission: Permission | None = None  # with it, the panel has the command
+    any_thread: bool = False  # it only reads our own records, so it does not wait for a cell
+    event: Event | None = None  # its mark in the history
     with_causes: bool = False  # its result gets those of the latest out-of-memory error
     summarize: Callable[[Any], Result] = lambda _: {}  # what the panel needs beside the result
 
@@ -82,7 +85,7 @@ _TABLE = (
     Command(
         "growth",
         "take memory on demand",
-        (Value("on", settings.parse_growth),),
+        (Value("on", parse_switch),),
         run=settings.growth,
         usage="[on|off]",
     ),
@@ -112,12 +115,14 @@ _TABLE = (
         ),
         run=free.free,
         usage="[--all] [PATH ...]",
+        event="free",
         permission="execute",
     ),
     Command(
         "park",
         "move the tensors to RAM until the next cell",
         run=parking.park,
+        event="park",
         usage="",
         permission="execute",
     ),
@@ -136,7 +141,23 @@ _TABLE = (
         run=parking.save,
         usage="NAME FILE",
     ),
-    Command("trim", "release the caches and nothing else", run=free.trim),
+    Command(
+        "history",
+        "which cell took the memory",
+        run=history.history,
+        changes=False,
+        usage="",
+        permission="execute",
+        any_thread=True,
+    ),
+    Command(
+        "trace",
+        "also record which line took it",
+        (Value("on", parse_switch),),
+        run=history.trace,
+        usage="[on|off]",
+    ),
+    Command("trim", "release the caches and nothing else", run=free.trim, event="free"),
     Command("watch", "who holds GPU memory, live and with buttons", changes=False, usage=""),
     Command(
         "kill",

@@ -33,6 +33,7 @@ def current_status(status: Mapping[str, Any]) -> Status:
         "parked": 0,
         "can_park": False,
         "progress": None,
+        "leak": None,
     }
     return cast("Status", {**missing, **status})
 

@@ -14,6 +14,7 @@ from .protocol import DeviceKey
 _NOT_INITIALIZED, _STUB_LIBRARY = 3, 34  # the toolkit's stub answers every call with 34
 _NAME = "libcuda.so.1"
 _library: ctypes.CDLL | None = None
+_known: dict[int, tuple[int, DeviceKey, int]] = {}  # handle, key and size, which cuInit fixes
 
 
 class Device(NamedTuple):
@@ -59,22 +60,27 @@ def devices() -> list[Device]:
     driver, count = _driver(), ctypes.c_int()
     if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
+    found, flags, active = [], ctypes.c_uint(), ctypes.c_int()
+    for ordinal in range(count.value):
+        if known := _known.get(ordinal) or _identify(driver, ordinal):
+            handle, key, total = known
+            state = ctypes.byref(flags), ctypes.byref(active)
+            if not driver.cuDevicePrimaryCtxGetState(handle, *state):
+                found.append(Device(ordinal, key, total, bool(active.value)))
+    return found
+
+
+def _identify(driver: ctypes.CDLL, ordinal: int) -> tuple[int, DeviceKey, int] | None:
     # Only the second version tells a MIG instance from its parent.
     get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
-    found = []
-    for ordinal in range(count.value):
-        raw, total = ctypes.create_string_buffer(16), ctypes.c_size_t()
-        handle, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
-        failed = (
-            driver.cuDeviceGet(ctypes.byref(handle), ordinal)
-            or get_uuid(raw, handle)
-            or driver.cuDeviceTotalMem_v2(ctypes.byref(total), handle)
-            or driver.cuDevicePrimaryCtxGetState(handle, ctypes.byref(flags), ctypes.byref(active))
-        )
-        if not failed:
-            key = DeviceKey(str(uuid.UUID(bytes=raw.raw)))
-            found.append(Device(ordinal, key, total.value, bool(active.value)))
-    return found
+    raw, total, handle = ctypes.create_string_buffer(16), ctypes.c_size_t(), ctypes.c_int()
+    if not (
+        driver.cuDeviceGet(ctypes.byref(handle), ordinal)
+        or get_uuid(raw, handle)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(total), handle)
+    ):
+        _known[ordinal] = handle.value, DeviceKey(str(uuid.UUID(bytes=raw.raw))), total.value
+    return _known.get(ordinal)
 
 
 def contexts() -> list[Device]:

@@ -54,6 +54,7 @@ CauseCode = Literal[
     "unseen",
     "wrong-gpu",
 ]
+Event = Literal["out of memory", "free", "park"]
 DeviceKey = NewType("DeviceKey", str)
 
 
@@ -143,6 +144,7 @@ class Status(TypedDict):
     parked: int  # bytes in RAM
     can_park: bool
     progress: str | None  # of a long command
+    leak: Leak | None
 
 
 class FrameworkState(TypedDict):
@@ -193,6 +195,7 @@ class Part(Remedy):
     bytes: int
     detail: str
     role: Role | None
+    origin: str | None  # such as In[7]:3
 
 
 class Breakdown(TypedDict):
@@ -246,6 +249,7 @@ class Suspect(TypedDict):
     label: str
     bytes: int
     steps: list[Step] | None  # None if it cannot be released without a restart
+    since: str  # the cell that made it, if that is known
     line: str  # what prevents it after a restart
     advice: str
 
@@ -280,6 +284,60 @@ class Cause(Remedy):
     code: CauseCode
     bytes: int
     message: str
+
+
+class Leak(Remedy):
+    """A cell that has kept more memory on each of its runs."""
+
+    time: float
+    execution_count: int | None
+    cell_id: str | None
+    bytes: int
+    message: str
+
+
+class GpuRecord(TypedDict):
+    key: DeviceKey
+    in_use: int  # after the cell
+    cached: int | None
+    change: int
+    peak: int
+    exact: bool  # otherwise the peak is a lower bound
+
+
+class CellRecord(TypedDict):
+    """A cell, or with no source a command from the panel."""
+
+    execution_count: int | None
+    cell_id: str | None
+    source: str
+    started: float
+    ended: float
+    event: Event | None
+    gpus: list[GpuRecord]
+
+
+class History(TypedDict):
+    """The result of history."""
+
+    cells: list[CellRecord]
+    dropped: int
+
+
+class Line(TypedDict):
+    key: DeviceKey
+    origin: str | None
+    bytes: int
+
+
+class Trace(TypedDict):
+    """The result of trace, with the latest cell's peak by line."""
+
+    on: bool
+    message: str
+    execution_count: int | None
+    lines: list[Line]
+    exact: bool
 
 
 class Shortage(TypedDict):

@@ -44,6 +44,13 @@ def none(advice: str = "") -> Remedy:
     return Remedy(remedy=advice, loses="", button=None)
 
 
+def typed(remedy: Remedy) -> str:
+    """A remedy within a sentence, with what it loses."""
+    lines = [line.partition("  #")[0] for line in remedy["remedy"].splitlines()]
+    loses = f", which loses {remedy['loses']}" if remedy["loses"] else ""
+    return ", then ".join(f"`{line}`" for line in lines) + loses
+
+
 def listed(names: list[str], *, most: int = 8) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -21,10 +21,22 @@ from .context import Context, Shared
 from .folder import runtime_folder
 from .frameworks import parking
 from .frameworks.base import Framework
+from .history.leaks import Leaks
+from .history.record import Record
 from .inspection import errors, failure
 from .limits.settings import Settings
 from .parking.lot import Lot
-from .protocol import PROTOCOL, Counters, DeviceKey, Facts, ReadGpus, Shortage, Status, combined
+from .protocol import (
+    PROTOCOL,
+    Counters,
+    DeviceKey,
+    Facts,
+    Leak,
+    ReadGpus,
+    Shortage,
+    Status,
+    combined,
+)
 from .shell import CellResult, Shell
 from .sizes import MIB
 
@@ -43,7 +55,11 @@ class Session(compat.OldMethods):
         self.cells = Cells()
         self._changes = 0
         self._failures = self._shared.get(failure.Failures)
-        self.cells.before.append(lambda _: self._failures.before_cell())
+        self._record, self._leaks = self._shared.get(Record), self._shared.get(Leaks)
+        lot = self._shared.get(Lot)
+        self._record.parked = lambda ordinal: lot.by_gpu()[ordinal] if lot else 0
+        self.new_leak: Leak | None = None  # if the cell that has just ended showed one
+        self.cells.before.append(self._before_cell)
         self.cells.after.append(self._after_cell)
         for framework in self._shared.frameworks:
             framework.prepare()
@@ -57,12 +73,33 @@ class Session(compat.OldMethods):
                 self._agent = Agent(self, runtime_folder(folder))
         return str(self._agent.path) if self._agent else None
 
+    def _before_cell(self, _text: str) -> None:
+        self.new_leak = None
+        self._failures.before_cell()
+        self._record.begin()
+
     def _after_cell(self, result: CellResult | None) -> None:
-        self._changes += 1
         for framework in self._shared.frameworks:
             framework.after_cell()
         context = Context(self._shared, list, self.cells)
-        _without_frames("the diagnosis", lambda: self._failures.after_cell(context, result))
+        try:
+            _without_frames("the diagnosis", lambda: self._failures.after_cell(context, result))
+            if self._failures.is_current:
+                self._record.mark("out of memory")
+            if result and result.info.raw_cell.strip():
+                self.new_leak = _without_frames("the history", lambda: self._end(context, result))
+        finally:
+            self._changes += 1
+
+    def _end(self, context: Context, result: CellResult | None) -> Leak | None:
+        text = result.info.raw_cell if result and result.success else None
+        return self._leaks.after_cell(context, self._record.end(result), text)
+
+    def tick(self) -> None:
+        """The agent calls this about once a second."""
+        if self.cells.busy:
+            with faults.contained("sampling a cell's peak"):
+                self._record.sample()
 
     def run(
         self, name: str, read_gpus: ReadGpus, arguments: Mapping[str, object], waited: bool = False
@@ -71,7 +108,14 @@ class Session(compat.OldMethods):
         if work is None:
             raise ValueError(f"this kernel's jupyter_gpumem has no {name}")
         context = Context(self._shared, read_gpus, self.cells, waited)
+        event, between_cells = COMMANDS[name].event, not self.cells.busy
+        if event and between_cells:
+            self._record.begin()
         result = _without_frames(name, lambda: work(context, **arguments))
+        if event:
+            self._record.mark(event)
+        if event and between_cells:
+            self._end(context, None)
         if COMMANDS[name].changes and COMMANDS[name].permission:
             self._changes += 1
             self._failures.is_current = False
@@ -107,6 +151,7 @@ class Session(compat.OldMethods):
             parked=lot.bytes,
             can_park=parking.is_possible(active),
             progress=lot.progress.text,
+            leak=self._leaks.latest,
         )
 
     @property

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 
+class _CellInfo(Protocol):
+    raw_cell: str
+
+
 class CellResult(Protocol):
+    info: _CellInfo
+    execution_count: int | None
+    success: bool
     result: object
     error_in_exec: BaseException | None
 
@@ -17,6 +24,8 @@ class _Events(Protocol):
 
 class _History(Protocol):
     output_hist: dict[int, object]
+    input_hist_raw: list[str]
+    input_hist_parsed: list[str]
 
 
 class _TracebackFormatter(Protocol):
@@ -30,6 +39,7 @@ class Shell(Protocol):
     user_ns_hidden: dict[str, object]
     last_execution_result: CellResult | None
     displayhook: object
+    compile: object
     events: _Events
     history_manager: _History
     InteractiveTB: _TracebackFormatter

@@ -26,6 +26,10 @@ def format_bytes(count: int | None) -> str:
     return f"{count / 1024:.0f} KiB" if abs(count) >= 1024 else f"{count} B"
 
 
+def format_change(count: int) -> str:
+    return ("+" if count >= 0 else "") + format_bytes(count)
+
+
 def known_sum(figures: Sequence[int | None]) -> int | None:
     """Unknown if any figure is, or if there is none."""
     return sum(filter(None, figures)) if figures and None not in figures else None

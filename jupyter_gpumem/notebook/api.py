@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..kernel.protocol import DeviceKey, by_key
+from . import history as histories
 from . import local, results
 from .measure import Measurement
 
@@ -76,6 +78,23 @@ def park() -> results.Parking:
 def unpark(wait: bool = False) -> results.Parking:
     """Bring them all back now. If the GPU has no room, wait for it or raise ValueError."""
     return results.parking(local.run("unpark", wait=bool(wait)))
+
+
+def history() -> histories.History:
+    """Each cell's change and peak. `pandas.DataFrame(history().cells)` makes a table of them."""
+    return histories.history(local.run("history"), trace(), _indexes())
+
+
+def trace(on: bool | None = None) -> histories.Trace:
+    """Record which line allocates what. With no argument, split the latest cell's peak by line."""
+    if on not in (None, True, False):
+        raise ValueError(f"trace takes True or False, not {on!r}")
+    result = local.run("trace", on=on)
+    return histories.trace(result, _indexes() if result["lines"] else {})
+
+
+def _indexes() -> dict[DeviceKey, int]:
+    return {key: gpu["index"] for key, gpu in by_key(local.read_gpus(thorough=False)).items()}
 
 
 def measure() -> Measurement:

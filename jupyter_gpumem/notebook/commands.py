@@ -29,9 +29,11 @@ def _doctor(*, allocate: bool) -> None:
     print(doctor.report(doctor.diagnose(local.monitor(), allocate=allocate)))
 
 
-# The commands that have no `run`, since they need more than the kernel's own package.
+# The commands that need more than the kernel's own package.
 _LOCAL: dict[str, Callable[..., None]] = {
     "watch": lambda: display(api.watch()),
+    "history": lambda: display(api.history()),
+    "trace": lambda on=None: display(api.trace(on)),
     "kill": _kill,
     "doctor": _doctor,
 }

@@ -35,7 +35,10 @@ def _help() -> str:
 @magics_class
 class GpumemMagics(Magics):
     shell: Any
-    hints = Bool(True, help="Explain an out-of-memory error under its traceback.").tag(config=True)
+    _session: session.Session
+    hints = Bool(True, help="Explain an out-of-memory error, or a leak, under its cell.").tag(
+        config=True
+    )
     autofree = Bool(
         False, help="Drop an out-of-memory traceback before the next cell, unless that is %debug."
     ).tag(config=True)
@@ -78,29 +81,34 @@ class GpumemMagics(Magics):
         return None if shell.displayhook.semicolon_at_end_of_expression(source) else result
 
     def free_traceback(self, cell: str) -> None:
-        facts = self.autofree and current_status(session.current()[0].status())["failure"]
+        facts = self.autofree and current_status(self._session.status())["failure"]
         if facts and facts["time"] != self._freed and not re.search(r"(?m)^\s*%*debug\b", cell):
             from . import api
 
             self._freed = facts["time"]
             api.free()
 
-    def explain_failure(self, result: CellResult | None) -> None:
+    def explain(self, result: CellResult | None) -> None:
         # A session of release 0.1.0 takes no facts.
-        facts = getattr(session.current()[0], "current_failure", None)
+        facts = getattr(self._session, "current_failure", None)
         if facts and self.hints:
             from .hints import hint
 
             print(hint(facts))
+        if (leak := getattr(self._session, "new_leak", None)) and self.hints:
+            from ..render.text import printable
+
+            print(printable(f"gpumem: {leak['message']}"))
 
 
 def load(shell: InteractiveShell) -> None:
     unload(shell)
-    cells = session.current()[0].cells
     magics = GpumemMagics(shell)
+    magics._session = session.current()[0]
+    cells = magics._session.cells
     shell.register_magics(magics)
     cells.before.append(magics.free_traceback)
-    cells.after.append(magics.explain_failure)
+    cells.after.append(magics.explain)
 
 
 def unload(shell: Any) -> None:
@@ -109,7 +117,7 @@ def unload(shell: Any) -> None:
     if magics is not None:
         cells = session.current()[0].cells
         cells.before.remove(magics.free_traceback)
-        cells.after.remove(magics.explain_failure)
+        cells.after.remove(magics.explain)
         shell.configurables.remove(magics)
         shell.magics_manager.lazy_magics.pop("gpumem", None)
         for table in shell.magics_manager.magics.values():

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 
+from ..kernel.history.record import peak_between
 from ..kernel.protocol import Counters, DeviceKey, Gpu, by_key
-from ..kernel.sizes import format_bytes, known_sum
+from ..kernel.sizes import format_bytes, format_change, known_sum
 from ..kernel.threads import start_thread
 from . import local
 
@@ -26,15 +27,11 @@ class DeviceMeasurement:
         figures = []
         if self.change is not None:
             peak = ("" if self.exact else "at least ") + format_bytes(self.peak)
-            figures.append(f"change {_signed(self.change)}, peak {peak}")
+            figures.append(f"change {format_change(self.change)}, peak {peak}")
         if self.driver_change is not None:
-            figures.append(f"change by the driver {_signed(self.driver_change)}")
+            figures.append(f"change by the driver {format_change(self.driver_change)}")
         name = "GPU" if self.index is None else f"GPU {self.index}"
         return f"{name}: {'; '.join(figures) or 'unknown'}"
-
-
-def _signed(size: int) -> str:
-    return ("+" if size >= 0 else "") + format_bytes(size)
 
 
 class Measurement:
@@ -92,13 +89,9 @@ class Measurement:
             driver_change = now["own"] - then["own"]
         if after["allocated"] is None or "counted_at" in before or "counted_at" in after:
             return DeviceMeasurement(index, None, None, False, driver_change)
-        # A new maximum is exact, unless the code reset the counter after a higher one.
-        counted, sampled = after["peak"] or 0, self._highest[key]
-        exact = counted > (before["peak"] or 0) and counted >= sampled
-        if counted < (before["peak"] or 0):  # the code reset it, so it is this block's at least
-            sampled = max(sampled, counted)
+        peak, exact = peak_between(before, after, self._highest[key])
         change = after["allocated"] - (before["allocated"] or 0)
-        return DeviceMeasurement(index, change, counted if exact else sampled, exact, driver_change)
+        return DeviceMeasurement(index, change, peak, exact, driver_change)
 
     def __repr__(self) -> str:
         if not self._done.is_set():

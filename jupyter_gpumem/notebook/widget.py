@@ -118,6 +118,6 @@ def _act(holder_id: str, action: str, body: dict[str, object]) -> Answer:
         raise RefusedError("that holder is gone, or is not this kernel's to change")
     if command.run is None:  # the policy offers no restart here
         return stop_confirmed(local.monitor(), holder.id, **arguments)
-    if local.session().cells.busy:  # a subshell, or a cell that awaits
+    if local.session().cells.busy and not command.any_thread:  # a subshell, or a cell that awaits
         raise RefusedError("the kernel is busy; try again when the cell ends")
     return command.answer(local.run(action, **arguments))

@@ -23,6 +23,7 @@ class Part:
     remedy: str
     role: Role | None = None
     loses: str = ""
+    origin: str | None = None
 
 
 def sections(title: str, holder: str, total: int | None, parts: Sequence[Part]) -> list[Section]:
@@ -53,7 +54,7 @@ def _section(title: str, summary: str, parts: Sequence[Part]) -> Section:
 
 def _row(part: Part) -> Row:
     role = "" if not part.role or part.role in part.label else _GROUPS.get(part.role, part.role)
-    details = "; ".join(filter(None, [role, part.detail]))
+    details = "; ".join(filter(None, [role, part.origin and f"from {part.origin}", part.detail]))
     loses = f"loses {part.loses}" if part.loses else "loses nothing"
     lines = tuple(part.remedy.splitlines())
     if not part.remedy.startswith(("%", "import")) and "\n" not in part.remedy:

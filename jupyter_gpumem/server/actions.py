@@ -160,7 +160,8 @@ class Actions:
         except OSError:
             return _ENDED
         finally:
-            await self.kernels.snapshot(fresh=True)  # so that the next poll shows the result
+            if command.changes:
+                await self.kernels.snapshot(fresh=True)  # so that the next poll shows the result
 
     async def _stop(self, holder: Holder, pids: Sequence[int], *, bulk: bool) -> Answer:
         if not self.kernels.is_ours(holder):

@@ -73,7 +73,9 @@ class _Handler(APIHandler):
             arguments = command.from_json(self.body())
         except ValueError as error:
             raise _Refusal(400, str(error)) from None
-        survey = await self.kernels.snapshot(fresh=True, thorough=command.run is None)
+        survey = await self.kernels.snapshot(
+            fresh=not command.any_thread, thorough=command.run is None
+        )
         holder = survey.find(holder_id)
         if holder is None:
             raise _Refusal(404, "that holder is gone; it has ended or been restarted")
@@ -123,7 +125,7 @@ class SnapshotHandler(_Handler):
         def more(holder: Holder) -> dict[str, object]:
             shown = self.panel.diagnoses.for_the_panel(survey, holder)
             if "why" not in holder.actions:  # the causes name variables, as why does
-                shown["failure"] = None
+                shown["failure"] = shown["leak"] = None
             return {**shown, "deferred": deferred.get(holder.id)}
 
         self.set_header("Cache-Control", "no-store")

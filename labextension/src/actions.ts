@@ -14,7 +14,7 @@ export interface Question {
 export interface Host {
   confirm(question: Question): Promise<boolean>;
   isCurrent(holder: Holder): boolean;
-  open?(path: string): void;
+  open?(path: string, cellId?: string): void;
 }
 
 export const WORKING: Answer = { status: 'working', message: 'Working…' };

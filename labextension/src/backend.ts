@@ -30,7 +30,7 @@ export function restBackend(send: (path: string, init: RequestInit) => Promise<R
     async act(holderId, action, body = {}) {
       const path = `gpumem/holders/${encodeURIComponent(holderId)}/${action}`;
       try {
-        const response = await (action === 'why'
+        const response = await (action === 'why' || action === 'history'
           ? send(`${path}?no_track_activity=1`, {})
           : send(path, { method: 'POST', body: JSON.stringify(body) }));
         const answer = (await response.json()) as Answer;

@@ -1,7 +1,8 @@
-import type { Device, Holder, Remedy } from './types';
+import type { Device, GpuRecord, Holder, Remedy } from './types';
 
 const KIB = 1024;
 const MIB = KIB * KIB;
+const NOTABLE = 4 * MIB;
 
 /** A tie goes to the even digit, as in Python, so that a size reads the same everywhere. */
 function round(value: number): number {
@@ -15,6 +16,24 @@ export function formatBytes(bytes: number | null): string {
   if (size >= 1023.5 * MIB) return `${(round((10 * bytes) / KIB / MIB) / 10).toFixed(1)} GiB`;
   if (size >= 1023.5 * KIB) return `${round(bytes / MIB)} MiB`;
   return size >= KIB ? `${round(bytes / KIB)} KiB` : `${bytes} B`;
+}
+
+export function formatChange(bytes: number): string {
+  return (bytes < 0 ? '−' : '+') + formatBytes(Math.abs(bytes));
+}
+
+/** What a cell did to the memory, or nothing if that was not notable. */
+export function formatMark(gpus: GpuRecord[]): string {
+  const sum = (figure: (gpu: GpuRecord) => number) => gpus.reduce((n, gpu) => n + figure(gpu), 0);
+  const [change, peak] = [sum(gpu => gpu.change), sum(gpu => gpu.peak)];
+  const spike = peak - sum(gpu => gpu.in_use) + Math.min(change, 0);
+  const bound = gpus.every(gpu => gpu.exact) ? '' : 'at least ';
+  return [
+    Math.abs(change) >= NOTABLE && formatChange(change),
+    spike >= NOTABLE && `peak ${bound}${formatBytes(peak)}`,
+  ]
+    .filter(Boolean)
+    .join(', ');
 }
 
 export function formatDuration(seconds: number): string {

@@ -12,6 +12,7 @@ import { Actions, type Host } from './actions';
 import { restBackend } from './backend';
 import { addCommands } from './lab/commands';
 import { confirm } from './lab/dialog';
+import { Marks, openAt } from './lab/cells';
 import { Sidebar } from './lab/sidebar';
 import { Alerts, StatusItem } from './lab/status';
 import { renderWatchOutputs } from './lab/watch';
@@ -23,6 +24,7 @@ interface Settings {
   interval: number;
   threshold: number;
   background: boolean;
+  marks: boolean;
 }
 
 function activate(
@@ -41,7 +43,7 @@ function activate(
     confirm,
     isCurrent: holder =>
       holder.kernel_id === notebooks.currentWidget?.sessionContext.session?.kernel?.id,
-    open: path => void app.commands.execute('docmanager:open', { path }),
+    open: (path, cellId) => void openAt(app, path, cellId),
   };
   const services = { store, host, actions: new Actions(store, host) };
 
@@ -52,6 +54,7 @@ function activate(
   addCommands(app, palette, services, show);
 
   const item = new StatusItem(show);
+  const marks = new Marks(store);
   const alerts = new Alerts(services.actions, show);
   statusBar?.registerStatusItem(ID, { item, align: 'left', rank: 3 });
   notebooks.widgetAdded.connect((_, panel) => renderWatchOutputs(panel.content.rendermime));
@@ -65,6 +68,7 @@ function activate(
       item.setHidden(!(settings().background && holder && snapshot?.devices.length));
       if (snapshot && holder)
         item.display(snapshot, holder, snapshot.stale || !!failure, threshold);
+      marks.update(notebooks.currentWidget, settings().marks);
       if (snapshot) alerts.check(snapshot, threshold);
     });
     const follow = (): void => {
@@ -75,6 +79,12 @@ function activate(
       store.setInterval(settings().interval);
       follow();
     };
+    app.commands.addCommand('gpumem:marks', {
+      label: 'Show GPU Memory on Cells',
+      isToggled: () => settings().marks,
+      execute: () => stored.set('marks', !settings().marks),
+    });
+    palette?.addItem({ command: 'gpumem:marks', category: 'GPU Memory' });
     notebooks.currentChanged.connect(follow);
     stored.changed.connect(configure);
     configure();

@@ -1,6 +1,6 @@
 /** The JSON that the server sends, as a test checks. Sizes are in bytes, and null is unknown. */
 
-export type Action = 'free' | 'limit' | 'why' | 'park' | 'unpark' | 'restart' | 'stop';
+export type Action = 'free' | 'limit' | 'why' | 'history' | 'park' | 'unpark' | 'restart' | 'stop';
 
 export interface Device {
   index: number;
@@ -51,6 +51,8 @@ export interface Holder {
   parked_bytes: number;
   /** Its out-of-memory error, until it runs another cell or is freed. */
   failure?: { time: number; causes: Cause[] } | null;
+  /** A cell that keeps more on each run, until the memory falls again. */
+  leak?: Leak | null;
   /** It differs after each cell. */
   changes?: number | null;
   deferred?: (Answer & { action: Action; time: number }) | null;
@@ -72,6 +74,35 @@ export interface Cause extends Remedy {
   code: string;
   bytes: number;
   message: string;
+}
+
+export interface Leak extends Remedy {
+  time: number;
+  execution_count: number | null;
+  cell_id: string | null;
+  bytes: number;
+  message: string;
+}
+
+export interface GpuRecord {
+  /** The GPU's UUID without its prefix. */
+  key: string;
+  in_use: number;
+  cached: number | null;
+  change: number;
+  peak: number;
+  exact: boolean;
+}
+
+/** A cell, or with no source a command from the panel. */
+export interface CellRecord {
+  execution_count: number | null;
+  cell_id: string | null;
+  source: string;
+  started: number;
+  ended: number;
+  event: 'out of memory' | 'free' | 'park' | null;
+  gpus: GpuRecord[];
 }
 
 export interface Snapshot {
@@ -99,6 +130,7 @@ export interface Part extends Remedy {
   bytes: number;
   detail: string;
   role: 'weights' | 'gradients' | 'optimizer' | 'activations' | 'hooks' | null;
+  origin?: string | null;
 }
 
 export interface Answer {
@@ -109,6 +141,8 @@ export interface Answer {
   notes?: string[];
   kept?: { label: string; bytes: number }[];
   needs_restart?: boolean;
+  cells?: CellRecord[];
+  dropped?: number;
   parked?: number;
   skipped?: Record<string, number>;
   name?: string | null;

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import sizes from '../../tests/unit/sizes.json';
-import { formatBytes, formatDuration, formatState, fullness } from '../src/format';
+import { formatMark, formatBytes, formatDuration, formatState, fullness } from '../src/format';
 import { device, holder } from './samples';
 
 void test('sizes read as they do in Python', () => {
@@ -21,4 +21,16 @@ void test('idleness is shown from a minute on', () => {
 void test('fullness leaves out what the driver reserves, and unknown is not empty', () => {
   assert.equal(fullness(device({ total: 110, used: 25, free: 75 })), 0.25);
   assert.equal(fullness(device({ used: null })), null);
+});
+
+void test('a mark says only what is notable, and never overstates a peak', () => {
+  const mark = (in_use: number, change: number, peak: number, exact = true) =>
+    formatMark([
+      { key: 'a', cached: 0, exact, in_use: in_use << 20, change: change << 20, peak: peak << 20 },
+    ]);
+  assert.equal(mark(500, 1, 501), '');
+  assert.equal(mark(500, 200, 500), '+200 MiB');
+  assert.equal(mark(500, 200, 900), '+200 MiB, peak 900 MiB');
+  assert.equal(mark(500, 0, 900, false), 'peak at least 900 MiB');
+  assert.equal(mark(300, -200, 500, false), '−200 MiB');
 });

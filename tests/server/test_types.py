@@ -27,7 +27,13 @@ def test_the_types_have_exactly_the_keys_and_values_that_are_sent(machine, serve
     kernel = server.open("a.ipynb")
     kernel.run(allocation(100))
     holder = server.holder("a.ipynb")
-    bodies = [("why", {}), ("free", {}), ("limit", {"limit": "0.5"}), ("limit", {"limit": "x"})]
+    bodies = [
+        ("why", {}),
+        ("history", {}),
+        ("free", {}),
+        ("limit", {"limit": "0.5"}),
+        ("limit", {"limit": "x"}),
+    ]
     answers = [server.act(holder, *each).json() for each in bodies]
     with busy(server, kernel, "a.ipynb"):
         answers.append(server.act(holder, "free").json())

@@ -86,7 +86,7 @@ class Server:
         return wait_for(settled, 60)[0]
 
     def act(self, holder, action, body=None):
-        method = "GET" if action == "why" else "POST"
+        method = "GET" if action in ("why", "history") else "POST"
         return self.request(method, f"gpumem/holders/{holder['id']}/{action}", body)
 
     def start_session(self, path, kernel="python3"):

@@ -49,6 +49,6 @@ def test_actions(caller, on_the_kernel, on_the_job):
 def test_a_kernel_is_offered_only_the_commands_that_it_has():
     kernel, _ = offered(server(), commands=["why"])
     assert (set(kernel.actions), set(kernel.unavailable)) == (
-        ALL - {"free", "limit"},
-        {"free", "limit"},
+        {"why", "restart", "stop"},
+        ALL - {"why", "restart", "stop"},
     )

@@ -16,7 +16,9 @@ from .. import cuda
 from ..environment import Override
 from ..introspect import error_text
 from ..protocol import Counters, State
-from .base import Block, FixedAtStart, GrowthVariable, first_match
+from .base import Block, GrowthVariable, first_match
+from .fixed import FixedAtStart
+from .tracing import JaxTracer
 
 _BRIDGE = "jax._src.xla_bridge"
 # With a CUDA plugin, and in a jaxlib that has CUDA built in, such as 0.4.26.
@@ -35,6 +37,7 @@ class Jax(FixedAtStart):
 
     def __init__(self) -> None:
         super().__init__()
+        self.tracer = JaxTracer()
         self._exported = False
         self._was_read = False  # JAX has read its options while our fraction was in place
         self._variable: Override | None = None

@@ -31,6 +31,7 @@ class Movable(NamedTuple):
     ordinal: int
     stream: int
     bytes: int
+    address: int = 0
 
 
 def find(torch: Any, segments: list[dict[str, Any]]) -> tuple[list[Movable], dict[str, int]]:
@@ -62,7 +63,9 @@ def find(torch: Any, segments: list[dict[str, Any]]) -> tuple[list[Movable], dic
         elif tuple(segment["segment_pool_id"]) != (0, 0):
             skipped[POOLED] += size
         else:
-            movable.append(Movable(storages[identity], segment["device"], segment["stream"], size))
+            movable.append(
+                Movable(storages[identity], segment["device"], segment["stream"], size, address)
+            )
     return movable, dict(skipped)
 
 

@@ -12,7 +12,8 @@ from .. import cuda
 from ..introspect import error_text
 from ..protocol import Counters, State
 from ..sizes import MIB
-from .base import Block, Build, FixedAtStart, first_match
+from .base import Block, Build, first_match
+from .fixed import FixedAtStart
 
 _FLAG = "FLAGS_gpu_memory_limit_mb"
 _STRATEGY = "FLAGS_allocator_strategy"

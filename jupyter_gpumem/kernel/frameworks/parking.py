@@ -18,6 +18,7 @@ from .. import cuda, faults
 from . import counters_on, movable
 from .base import Framework
 from .torch import PyTorch
+from .tracing import Stack
 
 GUARD = "gpumem: this tensor is parked in RAM. Run any cell, or %gpumem unpark, to bring it back."
 _PRIVATE_CALLS = (
@@ -83,10 +84,11 @@ def _error_of(call: Callable[[], object]) -> str:
 class Slot:
     """One storage. Each method can be repeated, and leaves it usable or guarded at every step."""
 
-    __slots__ = ("address", "bytes", "ordinal", "spare", "storage", "stream")
+    __slots__ = ("address", "bytes", "ordinal", "spare", "stack", "storage", "stream")
 
-    def __init__(self, found: movable.Movable) -> None:
-        self.storage, self.ordinal, self.stream, self.bytes = found
+    def __init__(self, found: movable.Movable, stack: Stack = ()) -> None:
+        self.storage, self.ordinal, self.stream, self.bytes, _ = found
+        self.stack = stack  # of its allocation, while tracing is on
         self.address = 0  # of its copy in RAM
         self.spare: Any = None  # while it is away: a storage that has its bytes on the GPU
 
@@ -136,7 +138,9 @@ class Mover:
         gc.collect()  # garbage is not worth copying, and a dead CUDA graph is no obstacle
         found, skipped = movable.find(self._torch, segments)
         found.sort(key=lambda each: (each.ordinal, each.stream, -each.bytes))
-        return list(map(Slot, found)), skipped
+        tracer = self._adapter.tracer
+        stacks = tracer.stacks_in(segments) if tracer.is_on else {}
+        return [Slot(f, stacks.get((f.ordinal, f.address), (0, ()))[1]) for f in found], skipped
 
     def _ordinals(self) -> list[int]:
         return [each.ordinal for each in cuda.contexts()]
@@ -191,6 +195,9 @@ class Mover:
                     if self._adapter.is_out_of_memory(error):
                         raise MemoryError(ordinal) from None
                     raise
+        if self._adapter.tracer.is_on:
+            moved = {(slot.ordinal, each.data_ptr()): slot.stack for slot, each in fresh.items()}
+            self._adapter.tracer.moved = moved
 
     def room(self, ordinal: int) -> tuple[int, int | None]:
         """The bytes that PyTorch could still get on a GPU, and those left under its cap."""

@@ -22,7 +22,8 @@ from .. import cuda, faults
 from ..introspect import inherited
 from ..protocol import Counters, State
 from ..sizes import MIB, Limit
-from .base import Block, Build, Figures, FixedAtStart, GrowthVariable, first_match, size_in
+from .base import Block, Build, Figures, GrowthVariable, first_match, size_in
+from .fixed import FixedAtStart
 
 _CONTEXT = "tensorflow.python.eager.context"
 _SESSION = "tensorflow.python.client.session"

@@ -20,6 +20,7 @@ from . import autograd, torch_tensors
 from .base import Block, Build, Figures, Framework, Segment, first_match, size_in
 from .imports import after_import
 from .torch_pools import CustomPools
+from .tracing import TorchTracer
 
 _NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
 
@@ -40,6 +41,7 @@ class PyTorch(Framework):
         self._late = False
         self._makes_contexts = False
         self._pools = CustomPools()
+        self.tracer: TorchTracer = TorchTracer(self.imported, self.memory_snapshot)
         self._last: dict[int, Counters] = {}  # by ordinal, for when they cannot be read
 
     def build(self, folder: Path, distributions: Collection[str]) -> Build:
@@ -145,7 +147,8 @@ class PyTorch(Framework):
         fraction = min(self._theirs[ordinal], limit.fraction_of(device.total) if limit else 1.0)
         if fraction != current:
             self._set_fraction(float(fraction), ordinal)
-        self._current[ordinal] = getter(ordinal) if getter else fraction
+            current = getter(ordinal) if getter else fraction
+        self._current[ordinal] = current
 
     def _cap_ignored(self) -> str | None:
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
@@ -161,7 +164,8 @@ class PyTorch(Framework):
 
     def _stats(self, device: cuda.Device) -> dict[str, Any] | None:
         """The allocator's statistics, unless reading them now could deadlock."""
-        self._follow_pools()  # in case another import hook came before ours
+        if not self._pools.is_hooked:  # another import hook came before ours
+            self._follow_pools()
         with self._pools.reading() as safe:
             return self.module.cuda.memory_stats_as_nested_dict(device.ordinal) if safe else None
 

@@ -18,7 +18,7 @@ from typing import Any
 
 class CustomPools:
     def __init__(self) -> None:
-        self._hooked = False
+        self.is_hooked = False
         self.exist = False  # it stays set, since blocks can be released after their pool is gone
         self._entered_unseen = False
         self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -27,9 +27,9 @@ class CustomPools:
     def hook(self, memory: Any, *, started: bool) -> None:
         """Follow `torch.cuda.memory`. If PyTorch has started, pools may exist already."""
         with self._lock:
-            if self._hooked or not hasattr(memory, "MemPool"):
+            if self.is_hooked or not hasattr(memory, "MemPool"):
                 return
-            self._hooked, create = True, memory.MemPool.__init__
+            self.is_hooked, create = True, memory.MemPool.__init__
 
             @functools.wraps(create)
             def init(pool: object, allocator: object = None, *args: Any, **kwargs: Any) -> None:
@@ -66,5 +66,5 @@ class CustomPools:
         with self._lock:
             me = threading.current_thread()
             others = (each is not me and each.is_alive() for each in self._users)
-            alone = me is threading.main_thread() and not (self._entered_unseen or any(others))
-            yield alone or not self.exist
+            is_main = me is threading.main_thread()
+            yield not self.exist or (is_main and not (self._entered_unseen or any(others)))

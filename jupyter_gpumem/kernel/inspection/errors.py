@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from .. import faults
-from ..frameworks.base import FixedAtStart, Framework
+from ..frameworks.base import Framework
+from ..frameworks.fixed import FixedAtStart
 from ..protocol import Shortage
 from . import retained
 

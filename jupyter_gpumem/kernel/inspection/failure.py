@@ -15,13 +15,16 @@ from collections.abc import Iterator
 from .. import cuda, remedies
 from ..context import Context
 from ..frameworks import counters_on, models
-from ..frameworks.base import FixedAtStart, Framework
+from ..frameworks.base import Framework
+from ..frameworks.fixed import FixedAtStart
+from ..history.record import Record
+from ..history.since import since
 from ..limits.selection import INITIAL
 from ..limits.visible_devices import ORDER, VISIBLE
 from ..protocol import CauseCode, Counters, Facts, Step, Suspect
 from ..shell import CellResult
 from ..sizes import MIB
-from . import elsewhere, errors, fragments, why
+from . import elsewhere, errors, fragments, paths, why
 from .holdings import Holding, Holdings
 from .needs import Needs
 from .search import Search, searching
@@ -90,9 +93,14 @@ def _facts(
     if device:
         with searching(context.shell, context.frameworks, _SECONDS) as search:
             why.search_everything(search, context.frameworks, _ELSEWHERE_SECONDS)
-            _Sorter(facts, search, Holdings(search, context.frameworks), error, needs).sort(
-                device, framework, on[device]
-            )
+            holdings, record = Holdings(search, context.frameworks), context.shared.get(Record)
+            _Sorter(facts, search, holdings, error, needs).sort(device, framework, on[device])
+        inputs = context.shell.history_manager.input_hist_parsed
+        for each in facts["suspects"]:
+            if each["code"] == "variables" and not each["label"].endswith(")"):
+                each["since"] = since(
+                    paths.head(each["label"]), each["bytes"], record.cells, inputs
+                )
     return facts
 
 
@@ -194,14 +202,18 @@ class _Sorter:
     def _add(
         self, code: CauseCode, label: str, size: int, steps: list[Step] | None, advice: str = ""
     ) -> None:
-        suspect = Suspect(code=code, label=label, bytes=size, steps=steps, advice=advice, line="")
+        suspect = Suspect(
+            code=code, label=label, bytes=size, steps=steps, advice=advice, line="", since=""
+        )
         self._facts["suspects"].append(suspect)
 
     def _caches(
         self, device: cuda.Device, failed: Framework, allocators: dict[Framework, Counters]
     ) -> Iterator[Suspect]:
         """What is held and not in use: the failed framework's fragments, and the others' pools."""
-        blank = Suspect(code="own-pool", label="", bytes=0, steps=None, advice="", line="")
+        blank = Suspect(
+            code="own-pool", label="", bytes=0, steps=None, advice="", line="", since=""
+        )
         for framework, counters in allocators.items():
             if framework is not failed and framework.keeps_pool:
                 # With no figure for its pool, the diagnosis works it out from the driver's.

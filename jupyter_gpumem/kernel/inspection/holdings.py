@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from ..remedies import ALL, step
 from ..sizes import MIB
 from . import elsewhere
 from .errors import out_of_memory
+from .origins import Origins
 from .search import Search
 from .walk import Key, Root
 
@@ -70,6 +72,10 @@ class Holdings:
                 holding.bytes += size
                 self.owner.update(dict.fromkeys(blocks, holding))
         self.all = sorted(found.values(), key=lambda each: -each.bytes)
+
+    @functools.cached_property
+    def origins(self) -> Origins:
+        return Origins(self._search)
 
     def _unclaimed(
         self, root: Root, *, in_graph: bool

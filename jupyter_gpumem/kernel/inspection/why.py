@@ -120,7 +120,7 @@ def _focus(search: Search, path: str) -> None:
 def _part(
     kind: PartKind, label: str, size: int, detail: str, remedy: Remedy, role: Role | None = None
 ) -> Part:
-    return Part(kind=kind, label=label, bytes=size, detail=detail, role=role, **remedy)
+    return Part(kind=kind, label=label, bytes=size, detail=detail, role=role, origin=None, **remedy)
 
 
 def _below(holdings: Holdings, ordinal: int, focus: str | None) -> list[Holding]:
@@ -185,7 +185,8 @@ def _describe(context: Context, holdings: Holdings, holding: Holding) -> Part:
         remedy = remedies.none("# it goes when that thread ends") if is_thread else _RESTART
     else:
         remedy = remedies.from_steps(steps, comment)
-    return _part(root.kind, label, holding.bytes, "; ".join(details), remedy, holding.role)
+    part = _part(root.kind, label, holding.bytes, "; ".join(details), remedy, holding.role)
+    return {**part, "origin": holdings.origins.of(holding.blocks)}
 
 
 def _balance(
@@ -201,6 +202,11 @@ def _balance(
     allocated = combined(allocators.values())["allocated"]
     parts = _within(found, allocated)
     rest = (allocated or 0) - sum(part["bytes"] for part in parts)
+    traced = holdings.origins.of_the_rest(device.ordinal, holdings.owner) if device else []
+    for origin, size in traced[:_MOST_ROWS]:
+        if origin and MIB <= size <= rest:
+            parts.append({**_remainder(size, search, traced=True), "origin": origin})
+            rest -= size
     if rest >= MIB:
         parts.append(_remainder(rest, search))
     hidden_pools = []
@@ -218,7 +224,7 @@ def _balance(
     return [*parts, _part("context", label, own - sum(p["bytes"] for p in parts), detail, remedy)]
 
 
-def _remainder(size: int, search: Search) -> Part:
+def _remainder(size: int, search: Search, *, traced: bool = False) -> Part:
     """What is in use, and in no array that could be found."""
     if search.skipped:
         detail = f"most likely in {listed(search.skipped, most=3)}"
@@ -226,6 +232,9 @@ def _remainder(size: int, search: Search) -> Part:
     if elsewhere.is_frozen() and size >= FROZEN_BYTES:
         detail = "frozen objects are never collected, even once nothing reaches them"
         return _part("library", FROZEN_LABEL, size, detail, remedies.from_steps([UNFREEZE]))
+    if traced:
+        detail = "a workspace, or a tensor that no Python object reaches"
+        return _part("unreachable", "held by compiled code", size, detail, _RESTART)
     detail = "what libraries such as cuBLAS keep, and what the allocator adds to each array"
     return _part("unreachable", "workspaces and rounding", size, detail, _RESTART)
 

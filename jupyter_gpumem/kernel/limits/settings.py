@@ -28,12 +28,6 @@ def growth(context: Context, on: bool | None = None) -> Setting:
     return settings.describe_growth()
 
 
-def parse_growth(word: str) -> bool:
-    if word.lower() not in ("on", "true", "off", "false"):
-        raise ValueError(f"growth takes on or off, not {word!r}")
-    return word.lower() in ("on", "true")
-
-
 def summarize(setting: Setting) -> dict[str, object]:
     states = setting["states"]
     lines = [f"{each['name']}: {each['state']} ({each['reason']})" for each in states]

@@ -1,6 +1,7 @@
 import type { JSX } from 'preact';
 import { formatBytes, formatPids } from '../format';
 import type { Holder } from '../types';
+import { CellChart } from './cells';
 import { sentence } from './parts';
 import { Why } from './why';
 
@@ -19,6 +20,7 @@ export function Details({ holder, uuid }: { holder: Holder; uuid: string | null 
   return (
     <div class="gpumem-details">
       {uuid && holder.actions.includes('why') && <Why holder={holder} uuid={uuid} />}
+      {uuid && holder.actions.includes('history') && <CellChart holder={holder} uuid={uuid} />}
       <p class="gpumem-quiet">{facts.filter(Boolean).join(' · ')}</p>
       {[...reasons].map(([reason, actions]) => (
         <p key={reason} class="gpumem-quiet">

@@ -2,6 +2,7 @@ import type { JSX } from 'preact';
 import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
 import { fewest, formatBytes, formatPids, formatState } from '../format';
 import type { Action, Answer, Device, Holder, Use } from '../types';
+import { LeakNotice } from './cells';
 import { paintOf, UseBar } from './charts';
 import { Details } from './details';
 import type { Row } from './layout';
@@ -139,6 +140,7 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
           </p>
         )}
         {holder.failure && <Causes holder={holder} causes={holder.failure.causes} />}
+        {holder.leak && <LeakNotice holder={holder} leak={holder.leak} />}
         {editing && <LimitEditor holder={holder} onClose={closeEditor} />}
         <div role="status">{answer && <RowOutcome holder={holder} answer={answer} />}</div>
         {expanded && <Details holder={holder} uuid={device?.uuid ?? null} />}

@@ -31,7 +31,7 @@ interface RemedyProps {
   bytes: number;
 }
 
-function RemedyButton({ holder, remedy, name, bytes }: RemedyProps): JSX.Element | null {
+export function RemedyButton({ holder, remedy, name, bytes }: RemedyProps): JSX.Element | null {
   const { actions } = useContext(ServicesContext);
   if (!actions.target(holder, remedy)) return null;
   const text = remedyLabel(remedy);
@@ -141,14 +141,19 @@ function Parts(props: { holder: Holder; parts: Part[]; busy: boolean }): JSX.Ele
             const [group, paint] = groupOf(part);
             const role = part.role && !part.label.includes(part.role) && group;
             return (
-              <li key={`${part.kind} ${part.label}`}>
+              <li key={`${part.kind} ${part.label} ${part.origin}`}>
                 <span class={part.kind === 'variable' ? 'gpumem-code' : ''}>
                   <span class={`gpumem-swatch gpumem-paint-${paint}`} />
                   {part.label}
                 </span>
                 <span class="gpumem-amount">{formatBytes(part.bytes)}</span>
                 <span class="gpumem-quiet">
-                  {[role, part.detail, !part.button && part.remedy.replace(/^# /, '')]
+                  {[
+                    role,
+                    part.origin && `from ${part.origin}`,
+                    part.detail,
+                    !part.button && part.remedy.replace(/^# /, ''),
+                  ]
                     .filter(Boolean)
                     .join('; ')}
                 </span>

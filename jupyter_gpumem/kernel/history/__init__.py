@@ -1,0 +1,1 @@
+"""Which cell, and which line, took the memory."""

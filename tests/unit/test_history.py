@@ -1,0 +1,115 @@
+"""The record of cells, the leak warning and `since`, on the toy framework."""
+
+import sys
+import tracemalloc
+import types
+from xml.etree import ElementTree
+
+import pytest
+
+import jupyter_gpumem as gm
+from jupyter_gpumem.kernel.history.record import Record
+from jupyter_gpumem.notebook import local
+from tests.support import MIB
+
+
+def figures():
+    return [(c.change // MIB, c.peak // MIB, c.exact) for c in gm.history().cells[1:]]
+
+
+def test_each_cell_has_its_change_and_an_honest_peak(notebook):
+    for cell in ("a = take(100)", "take(500);", "take(300);", "del a"):
+        notebook.run(cell)
+    assert figures() == [(100, 100, True), (0, 600, True), (0, 100, False), (-100, 100, False)]
+    assert notebook.gpu.peak == 600 * MIB
+    assert [each.source for each in gm.history().cells[-2:]] == ["take(300);", "del a"]
+
+
+def test_a_sample_raises_the_bound_and_work_between_cells_is_no_cells(notebook):
+    notebook.names["tick"] = local.session().tick
+    notebook.run("take(500);")
+    notebook.run("a = take(300); tick(); del a")
+    notebook.run("b = take(50)")
+    gm.free("b")
+    notebook.run("pass")
+    assert figures()[1:] == [(0, 300, False), (50, 50, False), (0, 0, False)]
+
+
+def test_the_chart_marks_errors_and_frees_and_keeps_text_as_text(notebook):
+    notebook.run("a = take(100)  # <img src=x>")
+    notebook.run("take(9000)", fails=True)
+    notebook.run("%gpumem free a")
+    history = gm.history()
+    assert [each.event for each in history.cells[1:]] == [None, "out of memory", "free"]
+    page = history._repr_html_()
+    assert "<img" not in page
+    chart = ElementTree.fromstring(page[: page.index("</svg>") + 6])
+    assert {"✕", "▼"} <= {each.text for each in chart.iter()}
+    assert "+100 MiB" in notebook.run("%gpumem history")
+
+
+def test_the_record_is_flat_and_keeps_what_mattered(notebook):
+    record = Record([notebook.adapter])
+    result = types.SimpleNamespace(execution_count=1, info=types.SimpleNamespace(raw_cell="pass"))
+    kept = notebook.gpu.take(100)
+    for count in range(100_000):
+        if count == 90_000:
+            tracemalloc.start()
+        record.begin()
+        record.end(result)
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert grown < MIB
+    assert len(record.cells) + record.dropped == 100_000
+    assert record.cells[0]["gpus"][0]["change"] == kept.size
+    assert sys.getrefcount(kept) == 2
+
+
+def warnings(notebook, *cells):
+    return [text for text in map(notebook.run, cells) if "gpumem:" in text]
+
+
+def test_a_leak_is_called_out_once_and_its_remedy_works(notebook):
+    notebook.run("kept, other = [], take(500)")
+    assert warnings(notebook, *["kept.append(take(10))", "pass"] * 2) == []
+    [text] = warnings(notebook, *["kept.append(take(10))"] * 4)
+    assert "+10 MiB, +10 MiB, +10 MiB. What grows is kept[...], now 30 MiB." in text
+    assert local.session().status()["leak"]["bytes"] == 30 * MIB
+    assert notebook.freed_by(text.split("`")[1]) == 60
+    assert local.session().status()["leak"] is None
+
+
+def test_outputs_are_a_leak_too(notebook):
+    [text] = warnings(notebook, *["take(10)"] * 3)
+    assert "the output history, now 30 MiB" in text
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["x = take(10)"] * 4,
+        ["x = take(10)", "del x"] * 4,
+        ["size += 50; take(size);"] * 4,
+        ["kept += [take(10)] * (len(kept) < 2)"] * 4,
+        ["size += 1; cached(size);"] * 4,
+    ],
+    ids=["rebinding", "released between", "a growing cache", "warm-up", "an lru_cache"],
+)
+def test_what_is_no_leak(notebook, cells):
+    notebook.run("import functools; cached = functools.lru_cache(8)(lambda _: take(10))")
+    notebook.run("size, kept = 0, []")
+    assert warnings(notebook, *cells) == []
+
+
+@pytest.mark.parametrize(
+    ("cells", "since"),
+    [
+        (["feats = take(5000)", "small = take(9); feats.size"], "feats (since In[2])"),
+        (["feats = []", *["feats.append(take(2500))"] * 2], "feats[...] (since In[3])"),
+        (["feats = take(90)", "feats = take(5000)"], "feats (since In[3])"),
+        (["def fill(): globals()['feats'] = take(5000)", "fill()"], "feats, which"),
+    ],
+)
+def test_the_diagnosis_names_the_cell(notebook, cells, since):
+    warnings(notebook, *cells)
+    assert f"held by {since}" in notebook.run("take(4000)", fails=True)
