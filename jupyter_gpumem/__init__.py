@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         trace,
         unpark,
         use,
+        wait,
         watch,
         why,
     )
@@ -38,6 +39,7 @@ __all__ = [
     "trace",
     "unpark",
     "use",
+    "wait",
     "watch",
     "why",
 ]

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from . import doctor
+from . import doctor, launch
 from .actions import kill, policy
 from .kernel.commands import COMMANDS
 from .machine.processes.scanner import SHORTEST_INTERVAL
@@ -35,7 +35,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command")
     for name in _COMMANDS:
         command = COMMANDS[name]
-        command.add_arguments(commands.add_parser(name, help=command.help, allow_abbrev=False))
+        own = commands.add_parser(name, help=command.help, allow_abbrev=False)
+        command.add_arguments(own)
+        if name == "run":
+            own.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
 
@@ -47,10 +50,7 @@ def _confirm() -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         _say("There is no terminal to ask in; pass --yes to go ahead.")
         return False
-    try:
-        return kill.ask()
-    except KeyboardInterrupt:
-        return False
+    return kill.ask()
 
 
 def _show(monitor: Monitor, *, as_json: bool, watch: bool) -> int:
@@ -79,6 +79,8 @@ def _doctor(monitor: Monitor, *, allocate: bool) -> int:
 _COMMANDS: dict[str, Callable[..., int]] = {
     "kill": functools.partial(kill.kill, say=_say, confirm=_confirm),
     "doctor": _doctor,
+    "wait": launch.wait,
+    "run": launch.run,
 }
 
 
@@ -93,8 +95,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command is None:
             return _show(monitor, as_json=options.json, watch=options.watch)
-        names = [each.name for each in COMMANDS[options.command].arguments]
-        return _COMMANDS[options.command](monitor, **{name: vars(options)[name] for name in names})
+        given = {k: v for k, v in vars(options).items() if k not in ("command", "json", "watch")}
+        return _COMMANDS[options.command](monitor, **given)
     except ValueError as error:
         parser.error(str(error))
     except KeyboardInterrupt:

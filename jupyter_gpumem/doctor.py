@@ -52,7 +52,7 @@ def diagnose(monitor: Monitor, *, allocate: bool = False) -> list[Finding]:
         _visible_devices(snapshot),
         *_container(),
         *_frameworks(reading, installed, allocate=allocate),
-        *_jupyter(),
+        *_jupyter(snapshot),
         *_faults(snapshot),
     ]
 
@@ -199,7 +199,11 @@ def _faults(snapshot: Survey) -> Iterator[Finding]:
                 yield Finding(NOTE, "internal error", f"in {holder.name}, {text}")
 
 
-def _jupyter() -> Iterator[Finding]:
+def _jupyter(snapshot: Survey) -> Iterator[Finding]:
+    # Only our extension tells a kernel its id. The server may have an environment of its own.
+    if any(each.current and each.kernel_id for each in snapshot.holders):
+        yield Finding(OK, "server extension", "running in this kernel's server")
+        return
     install = "install jupyter_gpumem in the server's environment, and restart the server"
     if importlib.util.find_spec("jupyter_server") is None:
         yield Finding(NOTE, "sidebar", "this environment has no Jupyter server to check", install)

@@ -15,7 +15,7 @@ from pathlib import Path
 _COMMON = ["ipykernel", "anywidget", "ipywidgets", "nvidia-ml-py", "psutil"]
 _TRAINERS = ["accelerate", "lightning", "matplotlib", "pandas", "peft", "transformers"]
 ENVIRONMENTS = {
-    "torch": ["torch==2.14.1", "pytest", "requests", *_TRAINERS],
+    "torch": ["torch==2.14.1", "distributed", "joblib", "pytest", "requests", *_TRAINERS],
     "tensorflow": ["tensorflow"],
     "jax": ["jax", "jax-cuda13-plugin", "jax-cuda13-pjrt"],
     "cupy": ["cupy-cuda13x"],

@@ -20,6 +20,9 @@ def ask() -> bool:
         return input("End them? [y/N] ").strip().lower() in ("y", "yes")
     except (EOFError, OSError, NotImplementedError):  # there is nobody to ask
         return False
+    except KeyboardInterrupt:
+        print()
+        return False
 
 
 def kill(

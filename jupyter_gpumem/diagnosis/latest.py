@@ -42,7 +42,13 @@ class Diagnoses:
         if status and status["failure"] and status["failure_is_current"]:
             failure = {"time": status["failure"]["time"], "causes": self.causes(survey, holder)}
         changes, leak = (status["changes"], status["leak"]) if status else (None, None)
-        return {"failure": failure, "leak": leak, "changes": changes}
+        restart = bool(status and status["limit_needs_restart"])
+        return {
+            "failure": failure,
+            "leak": leak,
+            "changes": changes,
+            "limit_needs_restart": restart,
+        }
 
 
 def _neighbours(survey: Survey, me: Holder) -> Neighbours:

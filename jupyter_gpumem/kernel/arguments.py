@@ -21,6 +21,20 @@ class Flag(NamedTuple):
         return {self.name: value}
 
 
+class Option(NamedTuple):
+    """A flag with a value, for the magic and the terminal. No request can carry one."""
+
+    name: str
+    help: str
+    metavar: str
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(f"--{self.name}", metavar=self.metavar, help=self.help)
+
+    def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
+        return {}
+
+
 class Words(NamedTuple):
     """Any number of positional words. In JSON they are a list."""
 
@@ -48,6 +62,9 @@ class Value(NamedTuple):
     from_text: Callable[[str], object] = str
     check: Callable[[object], object] = lambda _: None  # raises ValueError
 
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(self.name, metavar=self.name.upper())
+
     def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
         self.check(body.get(self.name))
         return {self.name: body.get(self.name)}
@@ -60,4 +77,4 @@ def parse_switch(word: str) -> bool:
     return word.lower() in on
 
 
-Argument = Union[Flag, Words, Value]
+Argument = Union[Flag, Option, Words, Value]

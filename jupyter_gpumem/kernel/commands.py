@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from .arguments import Argument, Flag, Value, Words, parse_switch
+from .arguments import Argument, Flag, Option, Value, Words, parse_switch
 from .history import commands as history
 from .inspection import free, why
 from .limits import selection, settings
@@ -21,7 +21,7 @@ Result = Mapping[str, Any]  # each command has a TypedDict of its own
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}; %gpumem? shows the usage")
+        raise ValueError(f"{message}; %gpumem help shows the usage")
 
 
 class Command(NamedTuple):
@@ -44,20 +44,26 @@ class Command(NamedTuple):
 
     def from_line(self, rest: str) -> dict[str, Any]:
         """People put quotes, commas and an equals sign around what they type in a magic."""
-        if values := [each for each in self.arguments if isinstance(each, Value)]:
-            if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
-                raise ValueError(f"there is no variable {variable[1]!r}")
-            text = rest.removeprefix("=").strip().strip("'\"")
-            return {values[0].name: values[0].from_text(text)} if rest else {}
-        parser = _Parser(add_help=False, allow_abbrev=False)
-        self.add_arguments(parser)
+        parser, found = _Parser(add_help=False, allow_abbrev=False), {}
         words = [word.strip("'\"") for word in rest.replace(",", " ").split()]
-        return vars(parser.parse_intermixed_args(words))
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         for argument in self.arguments:
             if not isinstance(argument, Value):
                 argument.add_to(parser)
+                continue
+            if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
+                raise ValueError(f"there is no variable {variable[1]!r}")
+            names = "|".join(each.name for each in self.arguments if isinstance(each, Option))
+            flag = rf"(?<!\S)--(?:(?:{names or '$^'})\s+)?\S+"
+            words = " ".join(re.findall(flag, rest)).split()
+            if text := re.sub(flag, "", rest).strip():
+                found[argument.name] = argument.from_text(
+                    text.removeprefix("=").strip().strip("'\"")
+                )
+        return found | vars(parser.parse_intermixed_args(words))
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        for argument in self.arguments:
+            argument.add_to(parser)
 
     def answer(self, result: Result) -> Answer:
         answer = Answer(status="done", message="")
@@ -72,13 +78,20 @@ def _check_text(value: object) -> None:
 
 _CONFIRMED = Words("pids", "the pids that the user confirmed", "PID", int, required=True)
 
+ON = Option("on", "do it in the workers of this Dask client", "CLIENT")
+_TIMEOUT = Option("timeout", "give up after this long, as in 30m or 2h", "TIME")
+
 _TABLE = (
     Command(
         "limit",
         "cap each framework on each GPU",
-        (Value("limit", check=parse_limit),),
+        (
+            Value("limit", check=parse_limit),
+            Flag("children", "also each Python process below this kernel"),
+            ON,
+        ),
         run=settings.limit,
-        usage="[0.7|70%|8GB|off]",
+        usage="[0.7|70%|8GB|off] [--children]",
         permission="execute",
         summarize=settings.summarize,
     ),
@@ -112,6 +125,7 @@ _TABLE = (
         (
             Words("names", "the variables or paths to release", "PATH"),
             Flag("all", "also outputs and tracebacks"),
+            ON,
         ),
         run=free.free,
         usage="[--all] [PATH ...]",
@@ -158,6 +172,22 @@ _TABLE = (
         usage="[on|off]",
     ),
     Command("trim", "release the caches and nothing else", run=free.trim, event="free"),
+    Command(
+        "wait",
+        "wait until a GPU has this much free",
+        (Value("size"), _TIMEOUT),
+        usage="SIZE [--timeout TIME]",
+    ),
+    Command(
+        "run",
+        "run a command under a limit, on chosen GPUs, or once there is room",
+        (
+            Option("limit", "cap each of its Python processes, as in 8GB or 50%%", "AMOUNT"),
+            Option("use", "the GPUs, as in 0,1 or auto", "GPUS"),
+            Option("wait", "first wait until this much is free", "SIZE"),
+            _TIMEOUT,
+        ),
+    ),
     Command("watch", "who holds GPU memory, live and with buttons", changes=False, usage=""),
     Command(
         "kill",
@@ -177,7 +207,12 @@ _TABLE = (
         changes=False,
         usage="[--allocate]",
     ),
-    Command("restart", "restart a kernel", (_CONFIRMED,), permission="write"),
+    Command(
+        "restart",
+        "restart a kernel",
+        (_CONFIRMED, Flag("keep_limit", "and start it with its present limit")),
+        permission="write",
+    ),
     Command(
         "stop",
         "end a holder",

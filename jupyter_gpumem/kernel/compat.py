@@ -34,6 +34,7 @@ def current_status(status: Mapping[str, Any]) -> Status:
         "can_park": False,
         "progress": None,
         "leak": None,
+        "limit_needs_restart": False,
     }
     return cast("Status", {**missing, **status})
 
@@ -74,8 +75,8 @@ def upgrade(session: Any) -> None:
             return session.growth(given.get("on"))
         if name == "free":
             return session.free(read, given.get("names", ()), everything=given.get("all", False))
-        if name in ("limit", "use"):
-            return getattr(session, name)(read, *given.values())
+        if name in ("limit", "use") and not given.get("children"):
+            return getattr(session, name)(read, given.get("limit", given.get("gpus")))
         if name == "why" and not given.get("name"):
             return session.why(read)
         raise ValueError("this kernel was started with jupyter_gpumem 0.1.0, which lacks that")

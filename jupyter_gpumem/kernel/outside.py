@@ -37,7 +37,10 @@ def add_magic(shell: Shell, run: Callable[[str, Mapping[str, object]], Result]) 
                 raise ValueError(
                     f"without jupyter_gpumem installed, %gpumem has only {', '.join(_WHILE_PARKED)}"
                 )
-            result = run(name, COMMANDS[name].from_line(rest))
+            arguments = COMMANDS[name].from_line(rest)
+            if arguments.pop("on", None):
+                raise ValueError("--on needs jupyter_gpumem installed")
+            result = run(name, arguments)
         except ValueError as error:
             raise sys.modules["IPython.core.error"].UsageError(str(error)) from None
         print(result["message"], *result.get("notes", ()), sep="\n")

@@ -135,6 +135,7 @@ class Status(TypedDict):
     devices: dict[DeviceKey, Counters]  # the same combined, which release 0.1.0 reads
     limit: str | None
     limit_problem: str | None
+    limit_needs_restart: bool
     commands: list[str]
     arguments: dict[str, list[str]]  # by command
     faults: list[str]

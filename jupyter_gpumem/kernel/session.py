@@ -81,6 +81,7 @@ class Session(compat.OldMethods):
     def _after_cell(self, result: CellResult | None) -> None:
         for framework in self._shared.frameworks:
             framework.after_cell()
+        self._shared.get(Settings).after_cell()
         context = Context(self._shared, list, self.cells)
         try:
             _without_frames("the diagnosis", lambda: self._failures.after_cell(context, result))
@@ -141,7 +142,8 @@ class Session(compat.OldMethods):
             allocators=allocators,
             devices={key: combined(each.values()) for key, each in allocators.items()},
             limit=str(settings.limit) if settings.limit else None,
-            limit_problem=settings.problem(),
+            limit_problem=(problem := settings.problem()),
+            limit_needs_restart=bool(problem) and settings.needs_restart(),
             commands=[name for name, command in COMMANDS.items() if command.run],
             arguments={name: [a.name for a in each.arguments] for name, each in COMMANDS.items()},
             faults=faults.latest(),

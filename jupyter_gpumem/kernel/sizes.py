@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 MIB = 1 << 20
 _UNITS = {"k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)\s*(%|[a-z]*)", re.ASCII)
 _LONGEST = 100  # characters
 _EXAMPLES = "give a fraction (0.7), a percentage (70%), a size (8GB) or off"
@@ -50,7 +51,12 @@ class Limit:
         return self.fraction if self.size is None else min(1.0, self.size / total)
 
     def __str__(self) -> str:
-        return f"{self.fraction * 100:.4g}%" if self.size is None else format_bytes(self.size)
+        """Reading this back gives the same limit, to within a few bytes."""
+        if self.size is None:
+            return f"{self.fraction * 100:.10g}%"
+        short = format_bytes(self.size)
+        is_exact = self.size >= 2 * MIB and parse_limit(short) == self
+        return short if is_exact else f"{self.size / MIB:.8g} MiB"
 
 
 def parse_limit(value: object) -> Limit | None:
@@ -61,7 +67,7 @@ def parse_limit(value: object) -> Limit | None:
     if huge or (isinstance(value, str) and len(value) > _LONGEST):
         raise ValueError(f"that is too long to be a limit: {_EXAMPLES}")
     text = str(value if isinstance(value, (str, int)) else float(value)).strip()
-    if text.lower() == "off":
+    if text.lower() in ("off", "none"):
         return None
     match = _AMOUNT.fullmatch(text.lower())
     number = float(match[1].replace(",", ".")) if match else math.nan
@@ -90,3 +96,25 @@ def parse_limit(value: object) -> Limit | None:
     if size < 2 * MIB:
         raise ValueError(f"{text} is less than an allocator's smallest block, 2MiB")
     return Limit(size=size)
+
+
+def parse_size(value: object) -> int:
+    """A size with a unit, or from Python a number of bytes."""
+    if type(value) is int and value >= MIB:
+        return value
+    if isinstance(value, str) and re.search(r"\d\s*[kmgt]", value.lower()):
+        limit = parse_limit(value)
+        if limit and limit.size:
+            return limit.size
+    raise ValueError(f"{reprlib.repr(value)} is not a size: give one with its unit, as in 20GB")
+
+
+def parse_duration(value: object) -> float | None:
+    """Seconds, from a number of them or from text such as 90s, 30m, 2h or 1h30m."""
+    if value is None:
+        return None
+    text = str(value).strip().lower()
+    term = r"(\d+(?:\.\d+)?) ?(sec|s|min|m|h|d|$) ?"
+    if isinstance(value, bool) or len(text) > _LONGEST or not re.fullmatch(f"(?:{term})+", text):
+        raise ValueError(f"{reprlib.repr(value)} is not a time: give one as in 90s, 30m or 2h")
+    return sum(float(number) * _SECONDS[unit[:1]] for number, unit in re.findall(term, text))

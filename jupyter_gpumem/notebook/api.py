@@ -3,29 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, overload
 
-from ..kernel.protocol import DeviceKey, by_key
+from ..actions import waiting
+from ..kernel import cuda
+from ..kernel.limits.selection import Selection
+from ..kernel.parking.progress import Progress
+from ..kernel.protocol import DeviceKey, by_key, device_key
+from ..kernel.sizes import parse_duration, parse_size
+from . import cluster, local, results
 from . import history as histories
-from . import local, results
 from .measure import Measurement
 
 if TYPE_CHECKING:
     from .widget import Watch
 
-
-def snapshot() -> results.Snapshot:
-    """Who holds GPU memory now. `.to_dict()` gives the form of `jupyter gpumem --json`."""
-    return local.snapshot()
+Amount = float | str | None
 
 
-def limit(amount: float | str | None = None) -> results.Setting:
+@overload
+def snapshot(*, on: None = None) -> results.Snapshot: ...
+@overload
+def snapshot(*, on: Any) -> cluster.Cluster: ...
+def snapshot(*, on: Any = None) -> results.Snapshot | cluster.Cluster:
+    """Who holds GPU memory now, here or `on` the workers of a Dask client.
+
+    `.to_dict()` gives the form of `jupyter gpumem --json`.
+    """
+    return local.snapshot() if on is None else cluster.snapshot(on)
+
+
+@overload
+def limit(amount: Amount = None, *, children: bool = False, on: None = None) -> results.Setting: ...
+@overload
+def limit(amount: Amount = None, *, on: Any) -> cluster.Cluster: ...
+def limit(
+    amount: Amount = None, *, children: bool = False, on: Any = None
+) -> results.Setting | cluster.Cluster:
     """Cap each framework's memory on each GPU, and have it grow on demand.
 
     A number is a fraction of the GPU. A string may also be "70%", "8GB" or "off".
-    With no argument, show the current state.
+    With no amount, show the current state. With `children`, each Python process that is started
+    from here gets the same cap. With a Dask client as `on`, its workers are capped instead.
     """
-    return results.setting(local.run("limit", limit=amount))
+    if on is None:
+        return results.setting(local.run("limit", limit=amount, children=bool(children)))
+    if children:
+        raise ValueError("--children and --on do not go together")
+    return cluster.limit(on, amount)
+
+
+def wait(size: str | int, timeout: float | str | None = None) -> waiting.Room:
+    """Wait until a GPU has this much free, and choose it if CUDA has not started.
+
+    After `timeout` seconds, raise TimeoutError.
+    """
+    needed, seconds, progress = parse_size(size), parse_duration(timeout), Progress()
+    gpus = Selection([]).candidates(local.read_gpus())
+    with progress.shown(in_cell=True):
+        room = waiting.wait(local.monitor(), needed, gpus, timeout=seconds, say=progress.say)
+    if not cuda.started():
+        use(room.uuid)
+        return replace(room, _advice="This kernel will use it.")
+    ordinals = {each.key: each.ordinal for each in cuda.devices()}
+    advice = f"Here it is cuda:{ordinals[device_key(room.uuid)]}." if len(ordinals) > 1 else ""
+    return replace(room, _advice=advice)
 
 
 def growth(on: bool | None = None) -> results.Setting:
@@ -54,16 +97,24 @@ def why(name: str | None = None) -> results.Explanation:
     return results.explanation(local.run("why", name=name))
 
 
-def free(*names: str, all: bool = False) -> results.Release:
+@overload
+def free(*names: str, all: bool = False, on: None = None) -> results.Release: ...
+@overload
+def free(*, on: Any) -> cluster.Cluster: ...
+def free(*names: str, all: bool = False, on: Any = None) -> results.Release | cluster.Cluster:
     """Release caches, garbage and what an out-of-memory error pins.
 
     What is named is deleted: a variable, or a path that `why` prints.
-    With `all`, the traceback and the outputs that
-    hold GPU memory go too.
+    With `all`, the traceback and the outputs that hold GPU memory go too.
+    With a Dask client as `on`, its workers release their caches.
     """
     if wrong := [type(name).__name__ for name in names if not isinstance(name, str)]:
         del names  # or this error's traceback would keep the very object alive
         raise ValueError(f'free takes names, as in free("model"), not a {wrong[0]}')
+    if on is not None:
+        if names or all:
+            raise ValueError("workers have no variables or outputs, so --on takes nothing else")
+        return cluster.free(on)
     return results.release(local.run("free", names=names, all=bool(all)))
 
 

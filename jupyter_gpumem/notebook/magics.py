@@ -13,23 +13,9 @@ from IPython.display import display
 from traitlets import Bool
 
 from ..kernel import session
-from ..kernel.commands import COMMANDS
 from ..kernel.compat import current_status
 from ..kernel.shell import CellResult
-
-
-def _help() -> str:
-    rows = [
-        ("%gpumem", "who holds GPU memory"),
-        *(
-            (f"%gpumem {each.name} {each.usage}", each.help)
-            for each in COMMANDS.values()
-            if each.usage is not None
-        ),
-        ("%%gpumem", "a cell's change and peak"),
-    ]
-    table = "\n".join(f"  {usage:<33} {text}" for usage, text in rows)
-    return f"See, explain, limit and free GPU memory.\n\n::\n\n{table}"
+from . import assistance
 
 
 @magics_class
@@ -63,7 +49,7 @@ class GpumemMagics(Magics):
         finally:
             display(measurement)
 
-    gpumem.__doc__ = _help()
+    gpumem.__doc__ = f"See, explain, limit and free GPU memory.\n\n::\n\n{assistance.overview()}"
 
     def _execute(self, cell: str) -> object:
         """Run a cell and return its value. Unlike run_cell, this lets its error fail the cell."""
@@ -107,6 +93,7 @@ def load(shell: InteractiveShell) -> None:
     magics._session = session.current()[0]
     cells = magics._session.cells
     shell.register_magics(magics)
+    shell.set_hook("complete_command", assistance.complete, str_key="%gpumem")
     cells.before.append(magics.free_traceback)
     cells.after.append(magics.explain)
 
@@ -119,6 +106,7 @@ def unload(shell: Any) -> None:
         cells.before.remove(magics.free_traceback)
         cells.after.remove(magics.explain)
         shell.configurables.remove(magics)
+        shell.strdispatchers["complete_command"].strs.pop("%gpumem", None)
         shell.magics_manager.lazy_magics.pop("gpumem", None)
         for table in shell.magics_manager.magics.values():
             table.pop("gpumem", None)

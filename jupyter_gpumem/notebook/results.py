@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
+from ..kernel import protocol
 from ..kernel.commands import Result
+from ..kernel.limits.settings import worth_showing
 from ..kernel.protocol import CauseCode, State
 from ..kernel.sizes import format_bytes
 from ..monitor import snapshot
@@ -46,11 +48,10 @@ class Setting:
     reasons: dict[str, str]
     notes: list[str]
     warnings: list[str]
+    _shown: tuple[str, ...] = ()  # the frameworks whose state is worth a line
 
     def __repr__(self) -> str:
-        states = (
-            f"  {name}: {state} ({self.reasons[name]})" for name, state in self.states.items()
-        )
+        states = (f"  {name}: {self.states[name]} ({self.reasons[name]})" for name in self._shown)
         warnings = (f"Warning: {warning}" for warning in self.warnings)
         return text.table([self.summary, *states, *self.notes, *warnings], [])
 
@@ -58,7 +59,8 @@ class Setting:
 def setting(result: Result) -> Setting:
     states = {each["name"]: each["state"] for each in result["states"]}
     reasons = {each["name"]: each["reason"] for each in result["states"]}
-    return _pick(Setting, {**result, "states": states, "reasons": reasons})
+    shown = tuple(each["name"] for each in worth_showing(cast("protocol.Setting", result)))
+    return _pick(Setting, {**result, "states": states, "reasons": reasons, "_shown": shown})
 
 
 @dataclass(frozen=True)

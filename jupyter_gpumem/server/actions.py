@@ -105,8 +105,23 @@ class Actions:
                 waking.cancel()
 
         task = asyncio.create_task(self.complete(holder, command, arguments, on_progress))
+        if command.name == "limit":
+            self._make_last(holder.kernel_id or "", arguments["limit"], task)
         task.add_done_callback(lambda _: waking.cancel())
         return _Request(arguments, task, progress)
+
+    def _make_last(self, kernel_id: str, limit: object, task: asyncio.Task[Answer]) -> None:
+        limits = self.kernels.attacher.limits
+        earlier = limits.get(kernel_id)
+        limits.set(kernel_id, limit)
+
+        def settle(_: object) -> None:
+            if not task.cancelled() and task.result() is not _ENDED:
+                if task.result()["status"] == "refused":
+                    limits.set(kernel_id, earlier)
+                limits.confirm(kernel_id)
+
+        task.add_done_callback(settle)
 
     async def _wake(self, manager: Any) -> None:
         """Until it is cancelled. The first try is the one that counts as no activity."""
@@ -178,7 +193,9 @@ class Actions:
             await ensure_async(self._manager.shutdown_kernel(holder.kernel_id))
         return await self._account(f"Shut down {holder.name}.", holder, before)
 
-    async def _restart(self, holder: Holder, pids: Sequence[int]) -> Answer:
+    async def _restart(self, holder: Holder, pids: Sequence[int], *, keep_limit: bool) -> Answer:
+        if keep_limit and holder.limit:
+            self.kernels.attacher.limits.set(holder.kernel_id or "", holder.limit)
         before = self.kernels.monitor.last()
         try:
             await ensure_async(self._manager.restart_kernel(holder.kernel_id))

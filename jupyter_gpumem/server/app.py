@@ -22,6 +22,7 @@ from .attach import Attacher
 from .bootstrap import Defaults
 from .idle import IdlePolicy
 from .kernels import ManagedKernels
+from .limits import LastingLimits
 from .metrics import Gauges
 
 _TICK_SECONDS = 1.0
@@ -69,7 +70,11 @@ class GpumemApp(ExtensionApp):
         defaults = Defaults(self._usable_default_limit(), self.default_growth)
         monitor = Monitor(Viewer(os.getpid(), is_server=True), log=log)
         self._attacher = Attacher(
-            server.kernel_manager, defaults, log, enabled=self.attach_to_kernels
+            server.kernel_manager,
+            defaults,
+            LastingLimits(monitor),
+            log,
+            enabled=self.attach_to_kernels,
         )
         self.kernels = ManagedKernels(server, self._attacher, monitor, log, defaults.limit)
         actions = Actions(server, self.kernels)

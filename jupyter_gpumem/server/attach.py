@@ -22,6 +22,7 @@ from jupyter_core.utils import ensure_async
 
 from ..kernel.folder import runtime_folder, socket_path
 from .bootstrap import Defaults, local_pid, start_agent
+from .limits import LastingLimits
 
 _LATE_SECONDS = 20.0
 _AFTER_THE_REPLY_SECONDS = 0.02  # far less than any kernel takes to start
@@ -60,10 +61,17 @@ class Attachment:
 
 class Attacher:
     def __init__(
-        self, kernel_manager: Any, defaults: Defaults, log: logging.Logger, *, enabled: bool
+        self,
+        kernel_manager: Any,
+        defaults: Defaults,
+        limits: LastingLimits,
+        log: logging.Logger,
+        *,
+        enabled: bool,
     ) -> None:
         self._kernels = kernel_manager
         self._defaults = defaults
+        self.limits = limits
         self._log = log
         self._enabled = enabled
         self._attachments: dict[str, Attachment] = {}
@@ -83,6 +91,8 @@ class Attacher:
 
         @functools.wraps(restart)
         async def restart_kernel(*args: Any, **kwargs: Any) -> None:
+            if self.limits.get(kernel_id) and (old := self._attachments.get(kernel_id)):
+                await self.limits.before_restart(kernel_id, old.address)
             await restart(*args, **kwargs)
             if (known := self._attachments.get(kernel_id)) and known.stage is Stage.REMOTE:
                 known.launches += 1  # it has no pid that would show the restart
@@ -116,6 +126,7 @@ class Attacher:
         """Forget the kernels that are gone, and attach to any that came by another way."""
         ids = set(self._kernels.list_kernel_ids())
         self._attachments = {id_: each for id_, each in self._attachments.items() if id_ in ids}
+        self.limits.keep_only(ids)
         for kernel_id in ids:
             self.of(kernel_id)
 
@@ -150,7 +161,10 @@ class Attacher:
         )
         try:
             await asyncio.sleep(_AFTER_THE_REPLY_SECONDS)
-            attachment.address = await start_agent(manager, pid, self._defaults)
+            limit = self.limits.get(kernel_id)
+            attachment.address = await start_agent(manager, pid, self._defaults, limit)
+            if limit:
+                self.limits.confirm(kernel_id)
             await _settle(manager)
             attachment.stage = Stage.ATTACHED
         except ProcessLookupError:

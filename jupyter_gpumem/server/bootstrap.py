@@ -42,6 +42,8 @@ try:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         session = importlib.import_module(spec.name + ".session")
     outcome = {"address": session.attach(*arguments)}
+    if lasting_limit:
+        session.current()[0].limit(list, lasting_limit)
     if hasattr(session, "lend_environment"):
         session.lend_environment(*environment)
 except Exception as error:
@@ -68,13 +70,14 @@ def _context() -> zmq.asyncio.Context:
     return context
 
 
-async def start_agent(manager: Any, pid: int, defaults: Defaults) -> Path | None:
+async def start_agent(manager: Any, pid: int, defaults: Defaults, limit: str | None) -> Path | None:
     """Return the agent's address, if it has one. ProcessLookupError if the kernel ends first."""
     try:
         folder = str(runtime_folder())
     except OSError:  # the defaults need no folder
         folder = None
     names: dict[str, object] = {"source": kernel.__file__, "arguments": (folder, *defaults)}
+    names["lasting_limit"] = limit
     names["environment"] = sys.executable, str(Path(kernel.__file__).parents[2])
     run = f"eval(compile({_CODE!r}, '<gpumem>', 'exec'), d)"
     expression = f"(lambda d: ({run}, __import__('json').dumps(d['outcome']))[1])({names!r})"

@@ -28,7 +28,8 @@ MAY_IMPORT = {
     "doctor.py": VIEWS | {"monitor", "render"},
     "notebook": SHARED,
     "server": SHARED,
-    "cli.py": SHARED,
+    "launch.py": SHARED,
+    "cli.py": SHARED | {"launch"},
 }
 
 

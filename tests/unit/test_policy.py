@@ -9,7 +9,8 @@ from jupyter_gpumem.monitor.survey import Survey
 KERNEL = Holder("kernel", "kernel", "a.ipynb", pids=(10,))
 JOB = Holder("job", "process", "train.py", pids=(20,))
 PROTECTED = Holder("protected", "process", "Xorg", pids=(30,))
-ALL = {"free", "limit", "why", "restart", "stop"}
+IN_KERNEL = {"free", "history", "limit", "park", "unpark", "why"}
+ALL = IN_KERNEL | {"restart", "stop"}
 
 
 def server(no_agent=None, **options):
@@ -17,7 +18,7 @@ def server(no_agent=None, **options):
     return Caller(lambda holder: access if holder.kind == "kernel" else None, **options)
 
 
-def offered(caller, commands=("free", "limit", "why", "trim", "from-a-later-release")):
+def offered(caller, commands=(*IN_KERNEL, "trim", "from-a-later-release")):
     survey = Survey(
         0.0,
         holders=(KERNEL, JOB, PROTECTED),
@@ -36,9 +37,9 @@ def offered(caller, commands=("free", "limit", "why", "trim", "from-a-later-rele
         (Caller(signals_live_kernels=False), set(), {"stop"}),
         (server(), ALL, {"stop"}),
         (server("it is not Python"), {"restart", "stop"}, {"stop"}),
-        (server(read_only=True), {"why"}, set()),
+        (server(read_only=True), {"why", "history"}, set()),
         (server(granted=["write"]), {"restart", "stop"}, set()),
-        (server(granted=["execute"]), {"free", "limit", "why"}, set()),
+        (server(granted=["execute"]), IN_KERNEL, set()),
     ],
 )
 def test_actions(caller, on_the_kernel, on_the_job):

@@ -14,6 +14,7 @@ from .torch import PyTorch
 _ADAPTERS: tuple[type[Framework], ...] = (PyTorch, TensorFlow, Jax, Paddle, CuPy)
 # The packages of the frameworks and of the libraries whose classes are their models.
 LIBRARIES = {name for each in _ADAPTERS for name in (each.package, *each.libraries)}
+PACKAGES = [each.package for each in _ADAPTERS]
 POOLED = {each.title for each in _ADAPTERS if each.keeps_pool}
 PREALLOCATING = " and ".join(each.title for each in _ADAPTERS if each.growth_variable)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
@@ -90,6 +91,11 @@ class Selection:
         reason = "CUDA has started, which fixes the choice; restart and run this line first"
         return _answer(summary, "needs restart", reason)
 
+    def candidates(self, gpus: list[Gpu]) -> list[Gpu]:
+        """The GPUs that this process uses, or would if CUDA started now."""
+        unchanged = all(os.environ.get(name) == INITIAL.get(name) for name in (VISIBLE, ORDER))
+        return self._allowed(gpus) if unchanged and not cuda.started() else visible(gpus)
+
     def _foreseen(self, gpus: list[Gpu]) -> str:
         if not gpus and os.environ.get(VISIBLE) != "":
             return _UNNAMED
@@ -102,13 +108,15 @@ class Selection:
     def _resolve(self, wanted: str, gpus: list[Gpu]) -> list[Gpu]:
         words = wanted.replace(",", " ").split()
         lowered = [word.lower() for word in words]
-        if lowered == ["none"]:
+        if lowered in (["none"], ["cpu"]):
             return []
         if not gpus:
             raise ValueError("no GPU was found to choose from; %gpumem doctor says why")
         if not words:
             raise ValueError("name a GPU, as in 1 or 0,2, or say auto, none or off")
         allowed = self._allowed(gpus)
+        if lowered == ["all"]:
+            return allowed
         if lowered == ["auto"]:
             if not allowed:
                 raise ValueError(f"this kernel was started with no GPU ({VISIBLE})")
@@ -116,7 +124,10 @@ class Selection:
             return [max(allowed, key=lambda gpu: (gpu["free"] or 0) + (gpu["own"] or 0))]
         chosen: list[Gpu] = []
         for word in words:
-            matches = matching(word, gpus) or matching_unprefixed(word.lower(), gpus)
+            if number := re.fullmatch(r"(?:cuda|gpu)(?::(\d+))?", word.lower()):
+                matches = self._by_cudas_number(int(number[1] or 0), gpus)
+            else:
+                matches = matching(word, gpus) or matching_unprefixed(word.lower(), gpus)
             if len(matches) > 1:
                 uuids = ", ".join(gpu["uuid"] for gpu in matches)
                 raise ValueError(f"{word!r} fits several devices; name one of {uuids}")
@@ -133,9 +144,16 @@ class Selection:
                 chosen += matches
         return chosen
 
+    def _by_cudas_number(self, ordinal: int, gpus: list[Gpu]) -> list[Gpu]:
+        """As CUDA numbers them, or would without our choice, so that the line can be run again."""
+        is_chosen = self._visible.theirs() != os.environ.get(VISIBLE)
+        ordered = visible(gpus) if cuda.started() and not is_chosen else self._ask_cuda(gpus)
+        return ordered[ordinal : ordinal + 1]
+
     def _allowed(self, gpus: list[Gpu]) -> list[Gpu]:
-        if not _in_cuda_order(INITIAL, gpus):
-            return parse(INITIAL, gpus).gpus
+        return self._ask_cuda(gpus) if _in_cuda_order(INITIAL, gpus) else parse(INITIAL, gpus).gpus
+
+    def _ask_cuda(self, gpus: list[Gpu]) -> list[Gpu]:
         try:
             child = subprocess.run(
                 [sys.executable, "-I", "-S", "-c", _ASK_CUDA, Path(cuda.__file__).parents[1]],

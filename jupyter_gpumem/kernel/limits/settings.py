@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from .. import cuda
 from ..context import Context
 from ..environment import Override
-from ..frameworks import PREALLOCATING, counters_on, growth_environment
+from ..frameworks import PREALLOCATING, counters_on, create, growth_environment
 from ..frameworks.base import Framework, Wanted
-from ..protocol import Gpu, Setting, by_key
+from ..frameworks.fixed import FixedAtStart
+from ..protocol import FrameworkState, Gpu, Setting, by_key
 from ..sizes import MIB, Limit, format_bytes, parse_limit
+from . import children as child_processes
 from . import selection
 
+_SMALLEST = 32 * MIB  # an allocator's first segment is 20 MiB
 
-def limit(context: Context, limit: object = None) -> Setting:
+
+def limit(context: Context, limit: object = None, children: bool = False) -> Setting:
     settings, gpus = context.shared.get(Settings), context.read_gpus()
+    if children and limit is None:
+        if settings.limit is None:
+            raise ValueError("there is no limit to pass on; give one, as in limit 8GB --children")
+        limit = str(settings.limit)
+    had_children = settings.children
     if limit is not None:
-        settings.set_limit(limit, gpus)
-    return settings.describe_limit(gpus)
+        settings.set_limit(limit, gpus, children=children)
+    described = settings.describe_limit(gpus)
+    if settings.limit and had_children and not settings.children:
+        described["warnings"].append("New child processes are no longer capped.")
+    return described
+
+
+def limit_this_child() -> None:
+    """See `child_site`. The process has not imported a framework yet."""
+    Settings(create()).set_limit(os.environ[child_processes.LIMIT], [])
 
 
 def growth(context: Context, on: bool | None = None) -> Setting:
@@ -28,9 +46,18 @@ def growth(context: Context, on: bool | None = None) -> Setting:
     return settings.describe_growth()
 
 
+def worth_showing(setting: Setting) -> list[FrameworkState]:
+    """Where nothing is set, a state matters only if something else is still in force."""
+    if setting["summary"].startswith(("No limit", "Growth makes no difference")):
+        return [each for each in setting["states"] if each["state"] == "needs restart"]
+    return setting["states"]
+
+
 def summarize(setting: Setting) -> dict[str, object]:
     states = setting["states"]
-    lines = [f"{each['name']}: {each['state']} ({each['reason']})" for each in states]
+    lines = [
+        f"{each['name']}: {each['state']} ({each['reason']})" for each in worth_showing(setting)
+    ]
     return {
         "message": setting["summary"],
         "notes": lines + setting["warnings"],
@@ -41,6 +68,7 @@ def summarize(setting: Setting) -> dict[str, object]:
 class Settings:
     def __init__(self, frameworks: list[Framework]) -> None:
         self.limit: Limit | None = None
+        self.children = False  # whether they get the limit too
         self._growth: bool | None = None  # None follows the limit
         self._frameworks = frameworks
         self._totals: tuple[int, ...] = ()
@@ -52,7 +80,7 @@ class Settings:
     def grows(self) -> bool:
         return self.limit is not None if self._growth is None else self._growth
 
-    def set_limit(self, value: object, gpus: list[Gpu]) -> None:
+    def set_limit(self, value: object, gpus: list[Gpu], *, children: bool = False) -> None:
         limit = parse_limit(value)
         largest = max((gpu["total"] or 0 for gpu in selection.visible(gpus)), default=0)
         if limit and limit.size and 0 < largest < limit.size:
@@ -60,8 +88,18 @@ class Settings:
             if has == format_bytes(limit.size):
                 has = f"{largest // MIB} MiB"
             raise ValueError(f"{value} is more than the GPU has ({has}); for all of it, use 1")
+        if limit and largest and limit.bytes_of(largest) < _SMALLEST:
+            size = format_bytes(limit.bytes_of(largest))
+            raise ValueError(f"{value} is only {size}, which is too small to hold anything")
         self.limit, self._totals = limit, _usable(gpus)
+        if children or self.children:
+            child_processes.export(limit if children else None)
+        self.children = bool(children and limit)
         self._apply()
+
+    def after_cell(self) -> None:
+        if self.children and not child_processes.is_exported():  # the cell has set PYTHONPATH
+            child_processes.export(self.limit)
 
     def set_growth(self, growth: bool) -> None:
         self._growth = growth
@@ -75,6 +113,11 @@ class Settings:
         for framework in self._frameworks:
             framework.configure(Wanted(self.limit, self.grows, self._totals))
 
+    def needs_restart(self) -> bool:
+        """Whether a restart would make the limit hold. Safe on any thread."""
+        in_use = (each for each in self._frameworks if self.limit and each.imported())
+        return any(each.state()["state"] == "needs restart" for each in in_use)
+
     def problem(self) -> str | None:
         """Why the limit does not hold for a framework in use. Safe on any thread."""
         states = [each.state() for each in self._frameworks if self.limit and each.imported()]
@@ -83,9 +126,9 @@ class Settings:
 
     def describe_limit(self, gpus: list[Gpu]) -> Setting:
         limit, states = self.limit, [each.state() for each in self._installed()]
-        growth = f"Growth is {'on' if self.grows else 'off'}."
+        growth = f" Growth is {'on' if self.grows else 'off'}." if self._growth_matters() else ""
         if limit is None:
-            summary = f"No limit. {growth}"
+            summary = f"No limit.{growth}"
             return Setting(summary=summary, bytes=None, states=states, notes=[], warnings=[])
         visible = selection.visible(gpus)
         totals = [device.total for device in cuda.devices()] or _usable(visible)
@@ -94,6 +137,11 @@ class Settings:
         if caps and limit.size is None:
             amount += f" ({limit})"
         notes = ["The CUDA context, a few hundred MiB, comes on top.", *self._lower_caps(limit)]
+        notes.append(
+            "Each Python process that is started from now on gets the whole cap for itself."
+            if self.children
+            else "Child processes are not capped; --children does that."
+        )
         warnings = [*self._excess(limit, gpus), *self._growth_problems()]
         loaded = [each.title for each in self._frameworks if each.imported()]
         if len(loaded) > 1:
@@ -101,7 +149,7 @@ class Settings:
         if not totals and not visible:
             warnings.append("No GPU is visible to this kernel; %gpumem doctor says why.")
         return Setting(
-            summary=f"Limit: {amount} per GPU. {growth}",
+            summary=f"Limit: {amount} per GPU.{growth}",
             bytes=caps[0] if caps else limit.size,
             states=states,
             notes=notes,
@@ -110,13 +158,20 @@ class Settings:
 
     def describe_growth(self) -> Setting:
         notes, installed = [], self._installed()
-        if self.grows:
+        if not self._growth_matters():
+            names = " and ".join(each.title for each in installed)
+            summary = f"Growth makes no difference here: {names} will take memory only as needed."
+        elif self.grows:
             summary = "Growth is on: frameworks take memory as they need it."
             notes = [note for each in installed if not self.limit and (note := each.growth_note())]
         else:
             summary = f"Growth is off: {PREALLOCATING} take their whole share at once."
         states = [each.growth_state() for each in installed]
         return Setting(summary=summary, bytes=None, states=states, notes=notes, warnings=[])
+
+    def _growth_matters(self) -> bool:
+        installed = self._installed()
+        return not installed or any(isinstance(each, FixedAtStart) for each in installed)
 
     def _installed(self) -> list[Framework]:
         return [each for each in self._frameworks if each.folder()]

@@ -1,0 +1,211 @@
+"""The GPUs of a Dask cluster's workers, through the user's own client."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import socket
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..kernel.folder import runtime_folder
+from ..kernel.sizes import parse_limit
+from ..kernel.threads import start_thread
+from ..monitor.snapshot import Snapshot, anonymous
+from ..render import html, text
+from . import local, results
+
+_SECONDS = 15.0  # a worker's first look wakes its driver
+_REMEMBERED_SECONDS = 3600.0
+_PLUGIN = "jupyter-gpumem-limit"
+_names: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()  # by address
+
+
+@dataclass(frozen=True, repr=False)
+class Cluster:
+    workers: dict[str, Any]  # by name: what the same call returns in that worker
+    problems: dict[str, str]  # by name: why a worker has no result
+    machines: dict[str, results.Snapshot] = field(default_factory=dict)
+    _notes: tuple[str, ...] = ()
+
+    def _sections(self) -> list[text.Section]:
+        sections: list[text.Section] = []
+        for name, snapshot in self.machines.items():
+            sections += (
+                each._replace(title=f"{name}: {each.title}") for each in text.sections(snapshot)
+            )
+            sections += (text.Section(f"{name}:", each, []) for each in text.notices(snapshot))
+        rows = [text.Row(f"worker {name}", "", reason) for name, reason in self.problems.items()]
+        for name, result in () if self.machines else self.workers.items():
+            first, *rest = repr(result).splitlines()
+            rows.append(text.Row(f"worker {name}", "", first, tuple(map(str.strip, rest))))
+        return sections + [text.Section("Workers", "", sorted(rows))] * bool(rows)
+
+    def _trailing(self) -> list[str]:
+        return ["The cluster has no workers."] * (not (self.workers or self.problems)) + [
+            *self._notes
+        ]
+
+    def __repr__(self) -> str:
+        return text.table([], self._sections(), self._trailing())
+
+    def _repr_html_(self) -> str:
+        return html.table([], self._sections(), self._trailing())
+
+
+# These three run in a worker, which imports them by name.
+
+
+def _look() -> tuple[tuple[str, str], Snapshot]:
+    place = socket.gethostname(), ""
+    with contextlib.suppress(OSError):  # containers can share a host's name
+        place = place[0], str(runtime_folder())
+    return place, anonymous(local.snapshot(thorough=True))
+
+
+def _limit(amount: object) -> results.Setting:
+    return results.setting(local.run("limit", limit=amount))
+
+
+def _release() -> results.Release:
+    gc.collect()
+    return results.release(local.run("trim"))
+
+
+def _in_a_thread(work: Callable[[], object]) -> Future[Any]:
+    """Dask's own calls wait for ever for a worker that hangs."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    start_thread("gpumem-cluster", run)
+    return outcome
+
+
+def _check(client: Any) -> None:
+    if not all(hasattr(type(client), name) for name in ("run", "scheduler_info", "get_events")):
+        raise ValueError(f"on takes a Dask client, not a {type(client).__name__}")
+    if client.status != "running" or client.asynchronous:
+        raise ValueError("that Dask client is closed, or is asynchronous")
+
+
+def _roll_call(client: Any) -> tuple[dict[str, str], dict[str, str]]:
+    """The names of the workers by address, and what became of those that have died."""
+    _check(client)
+    asking = _in_a_thread(lambda: (client.scheduler_info(n_workers=-1), client.get_events("all")))
+    if not wait([asking], _SECONDS).done or asking.exception():
+        raise ValueError("the Dask scheduler is not answering")
+    info, events = asking.result()
+    living = {address: str(each["name"]) for address, each in info["workers"].items()}
+    known = _names[client] = _names.get(client, {}) | living
+    dead = {
+        known.get(event["worker"], event["worker"]): "it has died, and left the cluster"
+        for when, event in events
+        if event.get("action") == "remove-worker" and not event.get("expected", True)
+        if time.time() - when < _REMEMBERED_SECONDS
+    }
+    return living, {name: why for name, why in dead.items() if name not in living.values()}
+
+
+def _on_each(client: Any, work: Callable[..., object], *arguments: object) -> Cluster:
+    living, problems = _roll_call(client)
+
+    def ask(address: str) -> Future[Any]:
+        options = {"workers": [address], "on_error": "return"}
+        return _in_a_thread(lambda: client.run(work, *arguments, **options)[address])
+
+    asked, answers = (
+        {living[each]: ask(each) for each in sorted(living, key=living.__getitem__)},
+        {},
+    )
+    wait(asked.values(), _SECONDS)
+    for name, future in asked.items():
+        answer = (future.exception() or future.result()) if future.done() else TimeoutError()
+        if isinstance(answer, BaseException):
+            problems[name] = _reason(answer)
+        else:
+            answers[name] = answer
+    return Cluster(answers, problems)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return f"it did not answer in {_SECONDS:.0f} s, and may do this when it wakes"
+    if isinstance(error, ImportError) and "jupyter_gpumem" in str(error):
+        return "its environment lacks jupyter_gpumem, or has an older release"
+    if isinstance(error, OSError):
+        return "it cannot be reached, and has probably died"
+    return str(error) if isinstance(error, ValueError) else repr(error)
+
+
+def snapshot(client: Any) -> Cluster:
+    found = _on_each(client, _look)
+    groups: dict[object, dict[str, Snapshot]] = {}
+    for name, (place, seen) in found.workers.items():
+        groups.setdefault((*place, *(each.uuid for each in seen.devices)), {})[name] = seen
+    hosts = [found.workers[next(iter(group))][0][0] for group in groups.values()]
+    machines = {
+        host if hosts.count(host) == 1 else f"{host} (worker {next(iter(group))})": _merged(group)
+        for host, group in zip(hosts, groups.values(), strict=True)
+    }
+    workers = {
+        name: each
+        for each, group in zip(machines.values(), groups.values(), strict=True)
+        for name in group
+    }
+    return Cluster(workers, found.problems, machines)
+
+
+def _merged(seen: Mapping[str, Snapshot]) -> results.Snapshot:
+    """One machine's picture. Each worker alone knows its own counters."""
+    own = [
+        holder._replace(name=f"worker {name}", current=False, state=None)
+        for name, each in seen.items()
+        for holder in each.holders
+        if holder.current
+    ]
+    first, pids = next(iter(seen.values())), {pid for each in own for pid in each.pids}
+    others = (each for each in first.holders if pids.isdisjoint(each.pids))
+    return results.Snapshot(**vars(replace(first, holders=(*own, *others))))
+
+
+def limit(client: Any, amount: object) -> Cluster:
+    _check(client)
+    if amount is None:
+        return _on_each(client, _limit, None)
+    parsed = parse_limit(amount)
+    # The scheduler keeps a plugin before it tells the workers, so one that hangs does no harm.
+    if parsed:
+        telling = _in_a_thread(lambda: client.register_plugin(_plugin(str(parsed)), name=_PLUGIN))
+    else:
+        telling = _in_a_thread(lambda: client.unregister_worker_plugin(_PLUGIN))
+    found = _on_each(client, _limit, amount)
+    wait([telling], 0 if found.problems else _SECONDS)
+    note = "Workers that join later get this limit too."
+    if parsed and telling.done() and not found.problems and (error := telling.exception()):
+        note = f"Workers that join later will not get this limit: {error!r}"
+    return Cluster(found.workers, found.problems, _notes=(note,) if parsed else ())
+
+
+def _plugin(amount: str) -> object:
+    from distributed import WorkerPlugin
+
+    # A local class is sent by value, so that a worker without this package can still join.
+    class Limit(WorkerPlugin):  # type: ignore[misc]
+        def setup(self, worker: object) -> None:
+            with contextlib.suppress(ImportError, ValueError):
+                __import__("jupyter_gpumem").limit(amount)
+
+    return Limit()
+
+
+def free(client: Any) -> Cluster:
+    return _on_each(client, _release)

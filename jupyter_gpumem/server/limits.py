@@ -1,0 +1,50 @@
+"""The limits that were set from the panel, which last through a kernel's restarts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from ..kernel.folder import socket_owner
+from ..kernel.protocol import STATUS_SECONDS
+from ..kernel.sizes import parse_limit
+from ..monitor import agents
+from ..monitor.monitor import Monitor
+
+
+class LastingLimits:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._limits: dict[str, str] = {}  # by kernel id
+        self._applied: set[str] = set()  # the kernels whose present process has taken it
+
+    def get(self, kernel_id: str) -> str | None:
+        return self._limits.get(kernel_id)
+
+    def set(self, kernel_id: str, limit: object) -> None:
+        """It counts from the request on, since a restart may come before a queued one is done."""
+        self._applied.discard(kernel_id)
+        if parsed := limit is not None and parse_limit(limit):
+            self._limits[kernel_id] = str(parsed)
+        else:
+            self._limits.pop(kernel_id, None)
+
+    def confirm(self, kernel_id: str) -> None:
+        self._applied.add(kernel_id)
+
+    def keep_only(self, kernel_ids: Collection[str]) -> None:
+        self._limits = {id_: each for id_, each in self._limits.items() if id_ in kernel_ids}
+        self._applied.intersection_update(self._limits)
+
+    async def before_restart(self, kernel_id: str, address: Path | None) -> None:
+        """A cell may have turned the limit off. After a crash, the last poll has to tell."""
+        if kernel_id in self._applied and address:
+            status: object = self._monitor.last().statuses.get(socket_owner(address) or 0)
+            with contextlib.suppress(OSError, asyncio.TimeoutError, agents.AgentError):
+                asking = agents.call(address, {"command": "status"})
+                status = await asyncio.wait_for(asking, STATUS_SECONDS)
+            if isinstance(status, dict) and status["limit"] is None:
+                self._limits.pop(kernel_id, None)
+        self._applied.discard(kernel_id)
