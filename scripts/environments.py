@@ -8,12 +8,14 @@ Each has ipykernel and this package's dependencies, but not the package itself.
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 _COMMON = ["ipykernel", "anywidget", "ipywidgets", "nvidia-ml-py", "psutil"]
 _TRAINERS = ["accelerate", "lightning", "matplotlib", "pandas", "peft", "transformers"]
+_COLAB = ["ipython==7.34.0", "ipywidgets==7.7.1", "ipykernel==6.17.1"]
 ENVIRONMENTS = {
     "torch": ["torch==2.14.1", "distributed", "joblib", "pytest", "requests", *_TRAINERS],
     "tensorflow": ["tensorflow"],
@@ -23,7 +25,9 @@ ENVIRONMENTS = {
     "qt": ["PySide6-Essentials"],
     "xeus": ["xeus-python"],
     "oldest-server": ["jupyter_server==2.4.0"],
+    "colab": [*_COLAB, "jupyterlab_widgets<2", "hypothesis", "pytest-timeout", "requests"],
 }
+_PYTHONS = {"colab": "3.10"}  # the oldest that the package supports
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jupyter-gpumem", "envs")
 
 
@@ -35,12 +39,25 @@ def ready(name: str, requirements: list[str] | None = None) -> Path | None:
     return _CACHE / name / "bin" / "python" if matches else None
 
 
+def _create(folder: Path, version: str | None) -> None:
+    if version is None:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    elif shutil.which(f"python{version}"):
+        env = os.environ | {"PYENV_VERSION": version}  # in case that is pyenv's shim
+        subprocess.run([f"python{version}", "-m", "venv", folder], check=True, env=env)
+    elif shutil.which("micromamba"):
+        options = ["--yes", "--prefix", str(folder), "--channel", "conda-forge"]
+        subprocess.run(["micromamba", "create", *options, f"python={version}", "pip"], check=True)
+    else:
+        sys.exit(f"{folder.name} needs python{version} or micromamba on the PATH")
+
+
 def prepare(name: str, requirements: list[str] | None = None) -> Path:
     folder, wanted = _CACHE / name, (requirements or ENVIRONMENTS[name]) + _COMMON
     python = folder / "bin" / "python"
     if not ready(name, requirements):
         print(f"Setting up {name} in {folder}", flush=True)
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        _create(folder, _PYTHONS.get(name))
         subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
         (folder / "requirements.txt").write_text("\n".join(wanted))
     return python

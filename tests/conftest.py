@@ -79,6 +79,12 @@ def python_with():
     return _at_hand if REAL_GPU else find
 
 
+@pytest.fixture(params=["current", pytest.param("colab", marks=pytest.mark.frameworks)])
+def kernel_python(request, python_with):
+    """Today's IPython and ipywidgets, and then the oldest that the package supports."""
+    return sys.executable if request.param == "current" else python_with("colab")
+
+
 @pytest.fixture
 def root():
     if os.geteuid() != 0:

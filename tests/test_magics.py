@@ -5,13 +5,15 @@ import sys
 import pexpect
 import pytest
 
+from tests.support import ROOT
+
 LOAD = "%load_ext jupyter_gpumem"
 FRAMEWORKS = ("torch", "tensorflow", "jax", "cupy", "paddle")
 
 
 @pytest.fixture
-def kernel(machine, start_kernel):
-    kernel = start_kernel(machine)
+def kernel(machine, start_kernel, kernel_python):
+    kernel = start_kernel(machine, kernel_python)
     assert kernel.run(LOAD).text == ""
     return kernel
 
@@ -59,6 +61,7 @@ def test_the_picture_is_html_and_names_stay_text(machine, start_server):
         assert f"pid {job.pid}" in shown
         assert "1.3 GiB" in shown
         assert "this kernel" in shown
+        assert "As of 2" in shown
         assert "\x1b" not in shown
     assert "<b>&lt;img src=x onerror=f()&gt;" in html
     assert "<img" not in html
@@ -68,12 +71,12 @@ def test_the_picture_is_html_and_names_stay_text(machine, start_server):
     assert kernel.value("[each['name'] for each in holders if each['current']]") == [name]
 
 
-def test_terminal_ipython_gets_text(machine):
+def test_terminal_ipython_gets_text(machine, kernel_python):
     job = machine.hold(1024)
     arguments = ["-m", "IPython", "--no-banner", "--colors=nocolor", "--no-confirm-exit"]
-    env = machine.env(TERM="xterm", PROMPT_TOOLKIT_NO_CPR="1")
+    env = machine.env(TERM="xterm", PROMPT_TOOLKIT_NO_CPR="1", PYTHONPATH=str(ROOT))
     with pexpect.spawn(
-        sys.executable, arguments, env=env, cwd=machine.folder, encoding="utf-8", timeout=60
+        kernel_python, arguments, env=env, cwd=machine.folder, encoding="utf-8", timeout=60
     ) as terminal:
         for count, (line, expected) in enumerate(
             [
@@ -99,7 +102,7 @@ def test_without_a_driver_one_line_says_so(make_machine, start_kernel):
         machine = make_machine(init_error=9)
     kernel = start_kernel(machine)
     assert kernel.run(LOAD).text == ""
-    problem, title, row = kernel.run("%gpumem").text.splitlines()
+    problem, title, row, _time = kernel.run("%gpumem").text.splitlines()
     assert "NVIDIA driver" in problem
     assert title == "Kernels"
     assert "RAM" in row

@@ -210,7 +210,7 @@ _TABLE = (
     Command(
         "restart",
         "restart a kernel",
-        (_CONFIRMED, Flag("keep_limit", "and start it with its present limit")),
+        (_CONFIRMED,),
         permission="write",
     ),
     Command(

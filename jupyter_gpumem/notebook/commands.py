@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 
 from IPython.core.error import UsageError
-from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from .. import doctor
@@ -42,7 +41,8 @@ def _wait(size: str = "", timeout: str | None = None) -> None:
 
 
 def _client(name: str) -> object:
-    variables = retained.variables(get_ipython())
+    shell = local.session().cells.shell
+    variables = retained.variables(shell) if shell else {}
     if (place := paths.resolve(name, variables)) is None:
         raise ValueError(retained.no_such_path(name, variables))
     return place.value

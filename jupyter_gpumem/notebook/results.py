@@ -30,14 +30,14 @@ def _pick(cls: type[T], data: Result, **converted: object) -> T:
 
 
 class Snapshot(snapshot.Snapshot):
-    """Displayed, and so saved in the notebook, it leaves out other users' names."""
+    """Displayed, and so saved in the notebook, it has a time and leaves out other users' names."""
 
     def __repr__(self) -> str:
-        return text.snapshot_text(snapshot.anonymous(self))
+        return f"{text.snapshot_text(snapshot.anonymous(self))}\n{text.as_of(self.time)}"
 
     def _repr_html_(self) -> str:
         shown = snapshot.anonymous(self)
-        return html.table(text.notices(shown), text.sections(shown))
+        return html.table(text.notices(shown), text.sections(shown), [text.as_of(self.time)])
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,6 +7,7 @@ each message counts as activity, and would keep it from being culled.
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from pathlib import Path
@@ -36,16 +37,17 @@ class _Feed:
     """One thread that keeps widgets current during each cell, and once after it."""
 
     def __init__(self) -> None:
-        self._widgets: set[Watch] = set()
+        self._views: set[tuple[Watch, str | None]] = set()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def follow(self, widget: Watch, *, on: bool) -> None:
+    def follow(self, widget: Watch, view: str | None = None, *, on: bool) -> None:
+        """With no view, until the first one says whether it has a server to ask instead."""
         cells = local.session().cells
+        self._views -= {(widget, None), (widget, view)}
         if not on or getattr(cells.shell, "kernel", None) is None:
-            self._widgets.discard(widget)
             return
-        self._widgets.add(widget)
+        self._views.add((widget, view))
         if self._thread is None:
             cells.before.append(lambda _: self._wake.set())
             self._wake.set()
@@ -59,7 +61,7 @@ class _Feed:
             if cells.busy:
                 self._wake.set()
             with faults.contained("updating the widget"):
-                widgets = [widget for widget in list(self._widgets) if widget.comm]
+                widgets = {widget for widget, _ in list(self._views) if widget.comm}
                 snapshot = _take_snapshot() if widgets else {}
                 for widget in widgets:
                     widget._snapshot = snapshot
@@ -75,10 +77,11 @@ class Watch(anywidget.AnyWidget):
     # What the view shows where it has no server to ask.
     _snapshot = traitlets.Dict().tag(sync=True)
 
+    _ipython_display_ = None  # ipywidgets 7 has one, which would leave out the table
+
     def __init__(self) -> None:
         super().__init__(_snapshot=_take_snapshot())
         self.on_msg(self._answer)
-        # From the start, since a view can say that it has a server only once the cells have run.
         _feed.follow(self, on=True)
 
     def __repr__(self) -> str:
@@ -87,14 +90,14 @@ class Watch(anywidget.AnyWidget):
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         snapshot = local.snapshot()
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
-        static = {"text/plain": repr(snapshot), "text/html": snapshot._repr_html_(), MIME_TYPE: {}}
-        return data | static, metadata
+        static = {"text/plain": repr(snapshot), "text/html": snapshot._repr_html_()}
+        return (static, {}) if _is_unattended() else (data | static | {MIME_TYPE: {}}, metadata)
 
     def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
         action, body = request["action"], request.get("body", {})
         reply: object
         if action == "follow":
-            _feed.follow(self, on=body["on"])
+            _feed.follow(self, body["view"], on=body["on"])
         try:
             if action in COMMANDS:
                 reply = _act(request["holder"], action, body)
@@ -103,6 +106,17 @@ class Watch(anywidget.AnyWidget):
         except (ValueError, RefusedError) as error:
             reply = refused(str(error))
         self.send({"id": request["id"], "reply": reply})
+
+
+def _is_unattended() -> bool:
+    """Whether nbclient has started this kernel for a run with no browser, as nbconvert does.
+
+    An export would then show a dead widget in place of the table.
+    """
+    if "--HistoryManager.hist_file=:memory:" not in sys.argv:
+        return False
+    shell: Any = local.session().cells.shell
+    return hasattr(shell, "kernel") and not shell.get_parent().get("content", {}).get("allow_stdin")
 
 
 def _take_snapshot(*, thorough: bool = False) -> dict[str, object]:

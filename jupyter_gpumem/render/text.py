@@ -50,6 +50,10 @@ def format_duration(seconds: float) -> str:
     return f"{int(seconds)} s"
 
 
+def as_of(moment: float) -> str:
+    return time.strftime("As of %Y-%m-%d %H:%M:%S %Z.", time.localtime(moment))
+
+
 def notices(snapshot: Snapshot) -> list[str]:
     lines = [problem.message for problem in snapshot.problems]
     if snapshot.stale and snapshot.devices:

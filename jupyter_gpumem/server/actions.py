@@ -38,7 +38,7 @@ def _together(answers: list[Answer]) -> Answer:
     for answer in answers:
         merged.update(answer)
     merged["status"] = "done" if all(each["status"] == "done" for each in answers) else "refused"
-    merged["message"] = " ".join(answer["message"] for answer in answers)
+    merged["message"] = "\n".join(answer["message"] for answer in answers)
     merged["notes"] = [note for answer in answers for note in answer.get("notes", [])]
     merged["needs_restart"] = any(answer.get("needs_restart") for answer in answers)
     return merged
@@ -193,9 +193,7 @@ class Actions:
             await ensure_async(self._manager.shutdown_kernel(holder.kernel_id))
         return await self._account(f"Shut down {holder.name}.", holder, before)
 
-    async def _restart(self, holder: Holder, pids: Sequence[int], *, keep_limit: bool) -> Answer:
-        if keep_limit and holder.limit:
-            self.kernels.attacher.limits.set(holder.kernel_id or "", holder.limit)
+    async def _restart(self, holder: Holder, pids: Sequence[int]) -> Answer:
         before = self.kernels.monitor.last()
         try:
             await ensure_async(self._manager.restart_kernel(holder.kernel_id))

@@ -6,7 +6,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
-import posixpath
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +31,14 @@ _FAILED = Problem("internal-error", "The figures could not be updated; the serve
 def shared_age() -> float:
     """The age up to which a snapshot is shared: one for each period, however many tabs ask."""
     return time.monotonic() % _PERIOD_SECONDS
+
+
+def short_name(path: str, paths: set[str]) -> str:
+    """A notebook's name, with as many folders as it takes to tell it from the others."""
+    parts = path.split("/")
+    endings = ("/".join(parts[-count:]) for count in range(1, len(parts)))
+    others = [f"/{each}" for each in paths if each != path]
+    return next((end for end in endings if not any(o.endswith(f"/{end}") for o in others)), path)
 
 
 class ManagedKernels:
@@ -64,15 +71,16 @@ class ManagedKernels:
             kernel_id = session["kernel"]["id"]
             if kernel_id not in sessions or session["type"] == "notebook":  # over its console
                 sessions[kernel_id] = session
+        paths = {each["path"] for each in sessions.values() if each["type"] == "notebook"}
         kernels = [
-            self._describe(id_, sessions.get(id_)) for id_ in self._manager.list_kernel_ids()
+            self._describe(id_, sessions.get(id_), paths) for id_ in self._manager.list_kernel_ids()
         ]
         self.monitor.managed = kernels
         with contextlib.suppress(OSError):  # the snapshot reports a folder that is not usable
             self.publisher.publish(kernels)
         return kernels
 
-    def _describe(self, kernel_id: str, session: dict[str, Any] | None) -> Kernel:
+    def _describe(self, kernel_id: str, session: dict[str, Any] | None, paths: set[str]) -> Kernel:
         manager, attachment = self._manager.get_kernel(kernel_id), self.attacher.of(kernel_id)
         state: HolderState | None = getattr(manager, "execution_state", None)
         if attachment.stage is Stage.STARTING and state != "dead":
@@ -81,7 +89,7 @@ class ManagedKernels:
             state = "idle"  # it has answered us, before the server had begun to listen to it
         if session:
             path = session["path"] if session["type"] == "notebook" else None
-            name = posixpath.basename(path) if path else session["name"] or session["path"]
+            name = short_name(path, paths) if path else session["name"] or session["path"]
         else:
             path, name = None, f"{manager.kernel_name} kernel {kernel_id[:8]}"
             connected = getattr(self._manager, "_kernel_connections", {}).get(kernel_id)

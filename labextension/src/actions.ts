@@ -1,41 +1,28 @@
-import { count, fewest, formatBytes, formatPids } from './format';
+import * as questions from './questions';
 import type { Store } from './store';
-import type { Action, Answer, Holder, Remedy, Snapshot } from './types';
-
-export interface Question {
-  title: string;
-  items: { name: string; facts: string }[];
-  code?: string;
-  consequences: string[];
-  accept: string;
-}
+import type { Action, Answer, Ending, Holder, Remedy, Snapshot } from './types';
 
 /** What the sidebar and the widget each supply to the view that they share. */
 export interface Host {
-  confirm(question: Question): Promise<boolean>;
+  confirm(question: questions.Question): Promise<boolean>;
   isCurrent(holder: Holder): boolean;
+  /** JupyterLab's own way to restart or shut down this kernel, if the page has it open. */
+  ownWay?(holder: Holder, action: Ending): (() => Promise<void>) | undefined;
   open?(path: string, cellId?: string): void;
 }
 
-export const WORKING: Answer = { status: 'working', message: 'Working…' };
-export const QUEUED: Answer = { status: 'queued', message: 'Queued until the running cell ends.' };
+const WORKING: Answer = { status: 'working', message: 'Working…' };
+const QUEUED: Answer = { status: 'queued', message: 'Queued until the running cell ends.' };
 const PATIENCE_MS = 1500;
 
-export function stoppableStrays(snapshot: Snapshot | null): Holder[] {
-  return (snapshot?.holders ?? []).filter(each => each.stray && each.actions.includes('stop'));
-}
-
-/** Why a stray is not stopped in bulk. The server checks the same again. */
-function leftOutBecause({ name, kind, state }: Holder): string | null {
-  if (state === 'busy') return `${name} is still working, and is left out.`;
-  if (kind === 'kernel' && state !== 'idle')
-    return `${name} may be running a cell, and is left out.`;
-  return null;
+function refused(message: string): Answer {
+  return { status: 'refused', message };
 }
 
 /** The buttons' work: ask where something can be lost, act, and show the outcome. */
 export class Actions {
   private readonly unanswered = new Map<string, { body: string; answer: Promise<Answer> }>();
+  private asking = false;
 
   constructor(
     private readonly store: Store,
@@ -57,134 +44,115 @@ export class Actions {
   async freeAll(holder: Holder): Promise<void> {
     // Cells may have run since the list on screen was made, and the question must name all that goes.
     const { kept } = await this.free(holder);
-    if (!kept?.length) return;
-    const confirmed = await this.host.confirm({
-      title: `Drop these from ${holder.name}?`,
-      items: fewest(kept, 12).map(({ label, bytes }) => ({
-        name: label,
-        facts: formatBytes(bytes),
-      })),
-      consequences: ['Each may be the only copy of a result. Your variables stay.'],
-      accept: 'Drop',
-    });
-    if (confirmed) await this.run(holder, 'free', { all: true });
+    if (kept?.length && (await this.ask(() => questions.toDrop(holder, kept))))
+      await this.run(holder, 'free', { all: true });
   }
 
   /** The holder that a remedy's button acts on, if this user may press it. */
   target(holder: Holder, { button }: Remedy): Holder | undefined {
-    const found = this.store.snapshot?.holders.find(
-      each => each.id === (button?.holder ?? holder.id),
-    );
+    const found = this.store.find(button?.holder ?? holder.id);
     return button && found?.actions.includes(button.command) ? found : undefined;
   }
 
-  async apply(holder: Holder, remedy: Remedy, what?: Question['items'][number]): Promise<void> {
+  async apply(holder: Holder, remedy: Remedy, what?: questions.Item): Promise<void> {
     const target = this.target(holder, remedy);
     if (!target || !remedy.button) return;
     const { command, body } = remedy.button;
     if (command === 'stop') return this.end(target, command);
     if (command === 'restart')
-      return this.end(target, command, `Then run this first: ${remedy.remedy.split('  #')[0]}`);
+      return this.end(target, command, `Then run this first: ${questions.codeOf(remedy)}`);
     if (command === 'free' && (body.names?.length || body.all || remedy.loses)) {
-      const confirmed = await this.host.confirm({
-        title: `Release memory in ${target.name}?`,
-        items: what ? [what] : [],
-        code: remedy.remedy.split('  #')[0],
-        consequences: [remedy.loses ? `You lose ${remedy.loses}.` : 'Nothing is lost.'],
-        accept: 'Release',
-      });
-      if (!confirmed) return;
+      if (!(await this.ask(() => questions.toRelease(target, remedy, what)))) return;
       // A cell may have given these names other values while the question was open.
       await this.store.refresh(true);
       if (this.target(holder, remedy)?.changes !== target.changes) {
-        return this.announce({
-          status: 'refused',
-          message: 'A cell has run since you were asked, so nothing was released.',
-        });
+        const message = 'A cell has run since you were asked, so nothing was released.';
+        return this.store.announce(refused(message));
       }
     }
     await this.run(target, command, body);
   }
 
-  async end(shown: Holder, action: 'stop' | 'restart', advice = ''): Promise<void> {
-    await this.store.refresh(true); // so that the question names the processes of this moment
-    const holder = this.store.snapshot?.holders.find(each => each.id === shown.id);
-    if (!holder) return this.announce({ status: 'refused', message: `${shown.name} is gone.` });
-    const verb = action === 'stop' ? 'Stop' : 'Restart';
-    const detached = holder.stray ? [] : holder.detached_pids;
-    const confirmed = await this.host.confirm({
-      title: `${verb} ${holder.name}?`,
-      items: [this.describe(holder)],
-      consequences: [
-        holder.stray ?? holder.note ?? '',
-        holder.state === 'busy' ? 'It is busy.' : '',
-        holder.kind === 'kernel' ? 'All its variables will be lost.' : 'Unsaved work will be lost.',
-        detached.length ? `What it has detached (${formatPids(detached)}) will remain.` : '',
-        advice,
-      ].filter(Boolean),
-      accept: verb,
+  restartWithLimit(holder: Holder, limit: string): Promise<void> {
+    // The server keeps a limit that came from the panel, but not one that a cell has set.
+    const keep = () => this.store.backend.act(holder.id, 'limit', { limit });
+    return this.end(holder, 'restart', `It will start with the limit of ${limit}.`, keep);
+  }
+
+  async end(shown: Holder, action: Ending, advice = '', first?: () => Promise<unknown>) {
+    let holder = shown;
+    const confirmed = await this.ask(snapshot => {
+      const found = this.store.find(shown.id);
+      if (!found || !snapshot) return this.store.announce(refused(`${shown.name} is gone.`));
+      return questions.toEnd((holder = found), snapshot, action, advice);
     });
     if (!confirmed) return;
-    this.announce({
-      ...WORKING,
-      message: `${verb === 'Stop' ? 'Stopp' : verb}ing ${holder.name}…`,
-    });
-    this.announce(await this.store.backend.act(holder.id, action, { pids: holder.pids }));
+    const announce = (answer: Answer): void => this.store.announce(answer);
+    const verb = action === 'stop' ? 'Stopping' : 'Restarting';
+    announce({ ...WORKING, message: `${verb} ${holder.name}…` });
+    await first?.();
+    const ownWay = this.store.polls && this.host.ownWay?.(holder, action);
+    announce(
+      await (ownWay
+        ? this.endOpenKernel(holder, action, ownWay)
+        : this.request(holder, action, { pids: holder.pids }, announce)),
+    );
     await this.store.refresh(true);
   }
 
   async stopStrays(): Promise<void> {
-    await this.store.refresh(true);
-    const { snapshot, failure } = this.store;
-    const broken = snapshot?.problems.some(({ code }) => !['no-driver', 'no-gpu'].includes(code));
-    if (failure || !snapshot || snapshot.stale || (broken && snapshot.devices.length === 0)) {
-      const silent = failure ? 'server' : 'driver';
-      const message = `Cannot tell whether there are strays, as the ${silent} is not answering.`;
-      return this.announce({ status: 'refused', message });
-    }
-    const all = stoppableStrays(snapshot);
-    const strays = all.filter(stray => !leftOutBecause(stray));
-    const leftOut = all.flatMap(stray => leftOutBecause(stray) ?? []);
-    if (strays.length === 0) {
-      return this.announce({ status: 'refused', message: leftOut.join(' ') || 'No strays.' });
-    }
-    const confirmed = await this.host.confirm({
-      title: `Stop ${count(strays.length, 'stray')}?`,
-      items: strays.map(stray => this.describe(stray)),
-      consequences: [...new Set(strays.map(stray => stray.stray ?? '')), ...leftOut],
-      accept: 'Stop',
+    let strays: Holder[] = [];
+    const obstacle = () => questions.noStrays(this.store.failure ? null : this.store.snapshot);
+    const confirmed = await this.ask(snapshot => {
+      strays = questions.idleStrays(snapshot);
+      if (snapshot && !obstacle()) return questions.toStopStrays(snapshot);
+      return this.store.announceWhileTrue(obstacle);
     });
     if (!confirmed) return;
-    this.announce({ ...WORKING, message: 'Stopping strays…' });
+    const announce = (answer: Answer): void => this.store.announce(answer);
+    announce({ ...WORKING, message: 'Stopping strays…' });
     const answers = [];
-    for (const { id, pids } of strays) {
-      answers.push(await this.store.backend.act(id, 'stop', { pids, bulk: true }));
+    for (const stray of strays) {
+      answers.push(await this.request(stray, 'stop', { pids: stray.pids, bulk: true }, announce));
     }
-    this.announce({
+    announce({
       status: answers.every(answer => answer.status === 'done') ? 'done' : 'refused',
-      message: answers.map(answer => answer.message).join(' '),
+      message: answers.map(answer => answer.message).join('\n'),
       freed: answers.reduce((sum, answer) => sum + (answer.freed ?? 0), 0),
     });
     await this.store.refresh(true);
   }
 
-  announce(answer: Answer | null): void {
-    this.store.announcement = answer;
-    this.store.changed();
+  /** One question at a time, about the processes of this moment. */
+  private async ask(pose: (now: Snapshot | null) => questions.Question | void): Promise<boolean> {
+    if (this.asking) return false;
+    this.asking = true;
+    try {
+      const refreshed = this.store.refresh(true);
+      // A busy kernel's comm is silent, but it sends its figures by itself.
+      const impatient = () => new Promise(resolve => window.setTimeout(resolve, PATIENCE_MS / 3));
+      await (this.store.polls ? refreshed : Promise.race([refreshed, impatient()]));
+      const question = pose(this.store.snapshot);
+      return question ? await this.host.confirm(question) : false;
+    } finally {
+      this.asking = false;
+    }
   }
 
-  dismiss(holder: Holder): void {
-    this.store.answers.delete(holder.id);
-    this.store.changed();
-  }
-
-  private describe(holder: Holder): Question['items'][number] {
-    const suspected = (this.store.snapshot?.devices ?? [])
-      .filter(device => holder.devices[device.uuid ?? '']?.source === 'unattributed')
-      .reduce((sum, device) => sum + (device.unattributed ?? 0), 0);
-    const memory = suspected ? `up to ${formatBytes(suspected)}` : formatBytes(holder.bytes);
-    const pids = holder.pids.length ? `, ${formatPids(holder.pids)}` : '';
-    return { name: holder.name, facts: `GPU memory: ${memory}${pids}` };
+  /** Only so does an open notebook learn of it at once, and clear its running cells. */
+  private async endOpenKernel(holder: Holder, action: Ending, end: () => Promise<void>) {
+    await this.store.refresh(true);
+    const before = this.store.snapshot;
+    const now = this.store.find(holder.id);
+    if (!before || !now?.pids.every(pid => holder.pids.includes(pid)))
+      return refused('Its processes have changed since you confirmed.');
+    try {
+      await end();
+    } catch (error) {
+      return refused(`${holder.name} did not ${action}: ${String(error)}`);
+    }
+    await this.store.refresh(true);
+    return questions.ended(now, action, before, this.store.snapshot ?? before);
   }
 
   /** A second click gets the outcome of the first, which a second Free would replace with nothing. */
@@ -200,18 +168,21 @@ export class Actions {
   }
 
   private async send(holder: Holder, action: Action, body: object): Promise<Answer> {
-    const show = (answer: Answer): void => {
-      this.store.answers.set(holder.id, answer);
-      this.store.changed();
-    };
+    const show = (answer: Answer): void => this.store.answer(holder.id, answer);
     show(WORKING);
+    const answer = await this.request(holder, action, body, show);
+    // A poll may have brought the outcome of the queued action first.
+    if (answer.status !== 'queued' || this.store.answers.get(holder.id) === WORKING) show(answer);
+    await this.store.refresh();
+    this.store.expireAfterNextCell(holder.id);
+    return answer;
+  }
+
+  private async request(holder: Holder, action: Action, body: object, show: (a: Answer) => void) {
     // A server says that it has queued something. A busy kernel's comm just stays silent.
     const timer = this.store.polls ? undefined : window.setTimeout(show, PATIENCE_MS, QUEUED);
     const answer = await this.store.backend.act(holder.id, action, body);
     window.clearTimeout(timer);
-    // A poll may have brought the outcome of the queued action first.
-    if (answer.status !== 'queued' || this.store.answers.get(holder.id) === WORKING) show(answer);
-    await this.store.refresh();
     return answer;
   }
 }

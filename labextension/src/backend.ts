@@ -6,7 +6,8 @@ export interface Backend {
   act(holderId: string, action: Action, body?: object): Promise<Answer>;
 }
 
-export type Failure = 'forbidden' | 'missing' | 'unreachable';
+/** The last two are a widget's kernel's. */
+export type Failure = 'forbidden' | 'missing' | 'unreachable' | 'silent' | 'ended';
 
 export class BackendError extends Error {
   constructor(readonly failure: Failure) {
@@ -15,6 +16,8 @@ export class BackendError extends Error {
 }
 
 const SNAPSHOT_TIMEOUT_MS = 15_000;
+/** The server says within a minute that it is done or has queued the action. */
+const ACTION_TIMEOUT_MS = 90_000;
 
 /** `send` makes an authenticated request for a path under the server's base URL. */
 export function restBackend(send: (path: string, init: RequestInit) => Promise<Response>): Backend {
@@ -29,10 +32,11 @@ export function restBackend(send: (path: string, init: RequestInit) => Promise<R
 
     async act(holderId, action, body = {}) {
       const path = `gpumem/holders/${encodeURIComponent(holderId)}/${action}`;
+      const signal = AbortSignal.timeout(ACTION_TIMEOUT_MS);
       try {
         const response = await (action === 'why' || action === 'history'
-          ? send(`${path}?no_track_activity=1`, {})
-          : send(path, { method: 'POST', body: JSON.stringify(body) }));
+          ? send(`${path}?no_track_activity=1`, { signal })
+          : send(path, { method: 'POST', body: JSON.stringify(body), signal }));
         const answer = (await response.json()) as Answer;
         return response.ok ? answer : { ...answer, status: 'refused' };
       } catch {

@@ -13,10 +13,13 @@ import { restBackend } from './backend';
 import { addCommands } from './lab/commands';
 import { confirm } from './lab/dialog';
 import { Marks, openAt } from './lab/cells';
+import { Sessions } from './lab/sessions';
 import { Sidebar } from './lab/sidebar';
 import { Alerts, StatusItem } from './lab/status';
 import { renderWatchOutputs } from './lab/watch';
+import { offerOwnWay } from './page';
 import { Store } from './store';
+import type { Holder } from './types';
 
 const ID = 'jupyter-gpumem:plugin';
 
@@ -39,10 +42,12 @@ function activate(
   const store = new Store(
     restBackend((path, init) => ServerConnection.makeRequest(server.baseUrl + path, init, server)),
   );
+  const sessions = new Sessions(app, notebooks);
+  offerOwnWay(sessions.ownWay);
   const host: Host = {
     confirm,
-    isCurrent: holder =>
-      holder.kernel_id === notebooks.currentWidget?.sessionContext.session?.kernel?.id,
+    isCurrent: sessions.isCurrent,
+    ownWay: sessions.ownWay,
     open: (path, cellId) => void openAt(app, path, cellId),
   };
   const services = { store, host, actions: new Actions(store, host) };
@@ -50,7 +55,10 @@ function activate(
   const sidebar = new Sidebar(services);
   app.shell.add(sidebar, 'left', { rank: 250 });
   restorer?.add(sidebar, sidebar.id);
-  const show = (): void => app.shell.activateById(sidebar.id);
+  const show = (holder?: Holder): void => {
+    if (!holder || !sidebar.isVisible) app.shell.activateById(sidebar.id);
+    if (holder) sidebar.reveal(holder.id);
+  };
   addCommands(app, palette, services, show);
 
   const item = new StatusItem(show);
@@ -72,7 +80,7 @@ function activate(
       if (snapshot) alerts.check(snapshot, threshold);
     });
     const follow = (): void => {
-      store.setWatching(item, settings().background && notebooks.currentWidget !== null);
+      store.setWatching(item, settings().background && sessions.current !== undefined);
       store.changed();
     };
     const configure = (): void => {
@@ -86,6 +94,7 @@ function activate(
     });
     palette?.addItem({ command: 'gpumem:marks', category: 'GPU Memory' });
     notebooks.currentChanged.connect(follow);
+    app.shell.currentChanged?.connect(follow);
     stored.changed.connect(configure);
     configure();
   });

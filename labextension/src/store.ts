@@ -1,9 +1,12 @@
 import { type Backend, BackendError, type Failure } from './backend';
 import { fullness } from './format';
-import type { Answer, Snapshot } from './types';
+import type { Answer, Holder, Snapshot } from './types';
 
 const HISTORY_SECONDS = 300;
 const COLOURS = 8;
+const ANNOUNCEMENT_SECONDS = 120;
+/** A queued action's outcome can be read, even though the next cell starts at once. */
+const READING_SECONDS = 15;
 
 export interface Point {
   time: number;
@@ -23,6 +26,8 @@ export class Store {
 
   private intervalMs = 2000;
   private readonly deferred = new Map<string, number>();
+  private readonly expiries = new Map<string, { changes?: number | null; notBefore: number }>();
+  private isOutdated = (): boolean => false;
   private readonly listeners = new Set<() => void>();
   private readonly watchers = new Set<unknown>();
   private timer: number | undefined;
@@ -41,6 +46,39 @@ export class Store {
 
   changed(): void {
     this.listeners.forEach(listener => listener());
+  }
+
+  find(id: string): Holder | undefined {
+    return this.snapshot?.holders.find(holder => holder.id === id);
+  }
+
+  announce(answer: Answer | null): void {
+    const until = (this.snapshot?.time ?? 0) + ANNOUNCEMENT_SECONDS;
+    const isFinal = answer?.status === 'done' || answer?.status === 'refused';
+    this.announcement = answer;
+    this.isOutdated = () => isFinal && (this.snapshot?.time ?? 0) > until;
+    this.changed();
+  }
+
+  /** Announce a state, such as "No strays", for as long as `tell` would say the same. */
+  announceWhileTrue(tell: () => Answer | null): void {
+    this.announce(tell());
+    const isOld = this.isOutdated;
+    this.isOutdated = () => isOld() || tell()?.message !== this.announcement?.message;
+  }
+
+  answer(id: string, answer: Answer | null): void {
+    if (answer) this.answers.set(id, answer);
+    else this.answers.delete(id);
+    this.expiries.delete(id);
+    this.changed();
+  }
+
+  /** An answer describes the kernel as it was, so "pending" must not outlive the import. */
+  expireAfterNextCell(id: string, notBefore = 0): void {
+    const status = this.answers.get(id)?.status;
+    if ((status === 'done' || status === 'refused') && !this.expiries.has(id))
+      this.expiries.set(id, { changes: this.find(id)?.changes, notBefore });
   }
 
   setInterval(seconds: number): void {
@@ -81,10 +119,12 @@ export class Store {
   }
 
   accept(snapshot: Snapshot): void {
-    this.record(snapshot);
-    this.follow(snapshot);
+    const isFirst = this.snapshot === null;
     this.snapshot = snapshot;
     this.failure = null;
+    this.record(snapshot);
+    this.follow(snapshot, isFirst);
+    if (this.isOutdated()) this.announcement = null;
     this.changed();
   }
 
@@ -99,12 +139,15 @@ export class Store {
     }
   }
 
-  private follow({ holders }: Snapshot): void {
+  private follow({ holders, time }: Snapshot, isFirst: boolean): void {
     const ids = new Set(holders.map(holder => holder.id));
-    for (const byHolder of [this.answers, this.colours, this.deferred]) {
+    for (const byHolder of [this.answers, this.expiries, this.colours, this.deferred]) {
       for (const id of byHolder.keys()) if (!ids.has(id)) byHolder.delete(id);
     }
-    for (const { id, deferred, devices } of holders) {
+    for (const { id, deferred, devices, changes } of holders) {
+      const expiry = this.expiries.get(id);
+      if (expiry && (changes ?? 0) > (expiry.changes ?? 0) && time >= expiry.notBefore)
+        this.answers.delete(id);
       if (!this.colours.has(id) && Object.keys(devices).length > 0) {
         const taken = holders
           .filter(other => Object.keys(devices).some(uuid => uuid in other.devices))
@@ -114,7 +157,9 @@ export class Store {
       }
       if (deferred && deferred.time !== this.deferred.get(id)) {
         // An outcome from before this page was opened is no news.
-        if (this.snapshot || deferred.status === 'queued') this.answers.set(id, deferred);
+        if (!isFirst || deferred.status === 'queued') this.answers.set(id, deferred);
+        this.expiries.delete(id);
+        this.expireAfterNextCell(id, time + READING_SECONDS);
         this.deferred.set(id, deferred.time);
       }
     }

@@ -1,6 +1,7 @@
 /** The JSON that the server sends, as a test checks. Sizes are in bytes, and null is unknown. */
 
-export type Action = 'free' | 'limit' | 'why' | 'history' | 'park' | 'unpark' | 'restart' | 'stop';
+export type Ending = 'restart' | 'stop';
+export type Action = 'free' | 'limit' | 'why' | 'history' | 'park' | 'unpark' | Ending;
 
 export interface Device {
   index: number;
@@ -53,6 +54,8 @@ export interface Holder {
   failure?: { time: number; causes: Cause[] } | null;
   /** A cell that keeps more on each run, until the memory falls again. */
   leak?: Leak | null;
+  /** Its limit came too late for a framework, and would hold after a restart. */
+  limit_needs_restart?: boolean;
   /** It differs after each cell. */
   changes?: number | null;
   deferred?: (Answer & { action: Action; time: number }) | null;

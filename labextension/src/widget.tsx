@@ -1,9 +1,11 @@
 /** The entry of `%gpumem watch`. It runs in any front end, so it imports nothing of JupyterLab. */
 
 import { render } from 'preact';
-import { Actions, type Host, type Question } from './actions';
+import { Actions, type Host } from './actions';
 import { type Backend, restBackend } from './backend';
 import { CommBackend, type Model } from './comm';
+import { offeredOwnWay } from './page';
+import type { Question } from './questions';
 import { Store } from './store';
 import type { Snapshot } from './types';
 import { mount } from './view';
@@ -66,19 +68,25 @@ function withoutButtons(snapshot: Snapshot): Snapshot {
 
 async function show({ model, el }: { model: Model; el: HTMLElement }): Promise<() => void> {
   const first = model.get('_snapshot');
-  const kernel = first.holders.find(holder => holder.current)?.id;
-  const comm = new CommBackend(model);
-  const store = (await serverStore(kernel)) ?? new Store(comm, false);
+  const own = first.holders.find(holder => holder.current)?.id;
+  const served = await serverStore(own);
+  const comm: CommBackend = new CommBackend(model, () => void store.refresh());
+  const store = served ?? new Store(comm, false);
   const pushed = (): void => store.accept(model.get('_snapshot'));
-  if (store.polls) {
-    void comm.follow(false);
-  } else {
+  comm.follow(!served);
+  if (!served) {
     store.accept(withoutButtons(first));
     model.on('change:_snapshot', pushed);
-    void comm.follow(true).then(snapshot => store.accept(snapshot));
+    void store.refresh();
   }
 
-  const host: Host = { confirm, isCurrent: holder => holder.id === kernel };
+  // A restart changes the holder's id, but not the kernel's.
+  const kernelId = store.find(own ?? '')?.kernel_id;
+  const host: Host = {
+    confirm,
+    isCurrent: holder => (kernelId ? holder.kernel_id === kernelId : holder.id === own),
+    ownWay: offeredOwnWay(),
+  };
   el.classList.add('gpumem-widget');
   el.dataset.lmSuppressShortcuts = 'true'; // or typing a limit would run the notebook's shortcuts
   const unmount = mount(el, { store, host, actions: new Actions(store, host) });
@@ -91,7 +99,7 @@ async function show({ model, el }: { model: Model; el: HTMLElement }): Promise<(
     visibility.disconnect();
     store.setWatching(el, false);
     model.off('change:_snapshot', pushed);
-    if (!store.polls) void comm.follow(false);
+    if (!served) comm.follow(false);
     comm.dispose();
     unmount();
   };

@@ -90,3 +90,15 @@ void test('a queued outcome shows once, and not if it is older than the page', t
   store.accept(done(2));
   assert.equal(store.answers.size, 0);
 });
+
+void test('an answer goes when a cell has run, and a state when it is no longer true', t => {
+  const { store } = setUp(t);
+  store.accept(snapshot([holder('a', { changes: 1 })]));
+  store.answer('a', { status: 'done', message: 'pending' });
+  store.expireAfterNextCell('a');
+  store.announceWhileTrue(() => (store.find('b') ? null : { status: 'done', message: 'No b.' }));
+  store.accept(snapshot([holder('a', { changes: 1 })]));
+  assert.deepEqual([store.answers.size, store.announcement?.message], [1, 'No b.']);
+  store.accept(snapshot([holder('a', { changes: 2 }), holder('b')]));
+  assert.deepEqual([store.answers.size, store.announcement], [0, null]);
+});

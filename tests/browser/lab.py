@@ -42,6 +42,12 @@ def write_notebook(server, name, *cells, kernel="python3"):
     )
 
 
+def holding(server, name, mib, gpu=0):
+    kernel = server.open(name)
+    kernel.run(f"{CUDA}\nblock = take({mib}, {gpu})")
+    return kernel
+
+
 class View:
     """The sidebar or a widget."""
 
@@ -53,6 +59,11 @@ class View:
 
     def button(self, action, name):
         return self.row(name).get_by_role("button", name=f"{action}: {name}", exact=True)
+
+    def choose(self, item, name):
+        """From a row's menu."""
+        self.button("More", name).click()
+        self.row(name).get_by_role("menuitem", name=item).click()
 
     def amount(self, name):
         return self.row(name).locator(".gpumem-line > .gpumem-amount")

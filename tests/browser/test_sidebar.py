@@ -4,18 +4,12 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.lab import CUDA, write_notebook
+from tests.browser.lab import CUDA, holding, write_notebook
 from tests.support import wait_for
 from tests.support.machine import GPUSIM
 from tests.support.server import add_kernelspec
 
 HOSTILE = "<img src=x onerror=alert(1)> $a$ & co.ipynb"
-
-
-def holding(server, name, mib, gpu=0):
-    kernel = server.open(name)
-    kernel.run(f"{CUDA}\nblock = take({mib}, {gpu})")
-    return kernel
 
 
 def test_rows_limit_restart_and_stop_under_a_base_url(machine, start_lab):
@@ -37,13 +31,13 @@ def test_rows_limit_restart_and_stop_under_a_base_url(machine, start_lab):
     expect(lab.page.locator(".gpumem-status")).to_have_text("GPU: 3.0 GiB")
 
     # By keyboard, with a mistake first.
-    view.button("Limit", "train.ipynb").press("Enter")
+    view.choose("Limit…", "train.ipynb")
     lab.page.keyboard.type("70\n")
     expect(view.row("train.ipynb")).to_contain_text("did you mean 70% or 70GB?")
     lab.screenshot("limit-mistake")
     lab.page.keyboard.type("%\n")
     expect(view.row("train.ipynb")).to_contain_text("Limit: 5.4 GiB (70%) per GPU")
-    expect(view.button("Limit 70%", "train.ipynb")).to_be_focused()
+    expect(view.button("More", "train.ipynb")).to_be_focused()
 
     view.button("Free", HOSTILE).click()
     expect(view.row(HOSTILE).locator(".gpumem-plain")).to_contain_text("Nothing came back")
@@ -59,7 +53,7 @@ def test_rows_limit_restart_and_stop_under_a_base_url(machine, start_lab):
     expect(view.root).to_contain_text("The GPU got back 1.0 GiB.")
     assert list(machine.gpus()[0]["pids"]) == [train.pid]
 
-    view.button("Restart", "train.ipynb").click()
+    view.choose("Restart…", "train.ipynb")
     lab.confirm("Restart")
     expect(view.root).to_contain_text("Restarted train.ipynb. The GPU got back 3.0 GiB.")
     expect(view.amount("train.ipynb")).to_have_text(re.compile("RAM$"))
@@ -75,7 +69,7 @@ def test_a_refresh_moves_closes_and_blurs_nothing(machine, start_lab):
     view, name = lab.sidebar, "small.ipynb"
     view.button("Details", name).click()
     expect(view.row(name)).to_contain_text("context and libraries1.0 GiB")
-    view.button("Limit", name).click()
+    view.choose("Limit…", name)
     lab.page.keyboard.type("4G")
     before = view.button("Stop", name).bounding_box()
 

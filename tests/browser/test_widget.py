@@ -1,10 +1,15 @@
 import sys
+from pathlib import Path
 
+import nbformat
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import CUDA, write_notebook
 from tests.support import wait_for
+from tests.support.server import add_kernelspec
 
+NO_SERVER = "--ServerApp.jpserver_extensions=jupyter_gpumem=False"
 LOAD = CUDA + "a = take(724)\n%load_ext jupyter_gpumem"
 LONG_CELL = """
 import os, time
@@ -14,10 +19,19 @@ while not os.path.exists("finish"):
 """
 
 
-def watching(lab):
+@pytest.fixture
+def start(machine, start_lab, kernel_python):
+    """JupyterLab with that environment's kernel, and the widget manager that goes with it."""
+    add_kernelspec(machine, "python3", kernel_python)
+    share = Path(kernel_python).parents[1] / "share" / "jupyter"
+    path = f"--LabApp.extra_labextensions_path={share / 'labextensions'}"
+    return lambda *arguments: start_lab(machine, path, *arguments)
+
+
+def watching(lab, page="lab"):
     write_notebook(lab.server, "a.ipynb", LOAD, "%gpumem watch", LONG_CELL, "c = take(1024)")
-    lab.visit()
-    lab.open("a.ipynb")
+    lab.visit(f"{page}/tree/a.ipynb" if page == "lab" else f"{page}/a.ipynb")
+    lab.wait_for_kernel("a.ipynb")
     lab.run(0)
     lab.run(1)
     expect(lab.widget.amount("a.ipynb")).to_have_text("1.0 GiB")
@@ -44,16 +58,16 @@ def stops_a_job(lab, view, job):
     assert job.wait(30) < 0
 
 
-def test_widget_is_live_and_a_table_once_saved(machine, start_lab):
-    lab, job = start_lab(machine), machine.hold(200)
+def test_widget_is_live_and_a_table_once_saved(machine, start):
+    lab, job = start(), machine.hold(200)
     view = watching(lab)
     table = lab.notebook.locator(".gpumem-static")
     expect(table).to_be_hidden()
     lab.screenshot("widget")
     stops_a_job(lab, view, job)
-    view.button("Limit", "a.ipynb").press("Enter")
+    view.choose("Limit…", "a.ipynb")
     lab.page.keyboard.type("4 gb\n")  # b is also the notebook's key for a new cell
-    expect(view.button("Limit 4.0 GiB", "a.ipynb")).to_be_visible()
+    expect(view.row("a.ipynb")).to_contain_text("limit 4.0 GiB")
     expect(lab.notebook.locator(".jp-Cell")).to_have_count(4)
     follows_a_long_cell_and_queues_free(lab, view)
 
@@ -64,6 +78,7 @@ def test_widget_is_live_and_a_table_once_saved(machine, start_lab):
     lab.wait_for_kernel("a.ipynb")
     expect(table).to_be_visible()
     expect(table).to_contain_text("a.ipynb1.0 GiB")
+    expect(table).to_contain_text("As of 2")
     expect(lab.notebook.get_by_text("widget").locator("visible=true")).to_have_count(0)
     lab.screenshot("widget-saved")
 
@@ -73,8 +88,8 @@ def test_widget_is_live_and_a_table_once_saved(machine, start_lab):
     assert "widget-view" not in exported.partition("<body")[2]
 
 
-def test_widget_falls_back_to_its_comm(machine, start_lab):
-    lab = start_lab(machine, "--ServerApp.jpserver_extensions=jupyter_gpumem=False")
+def test_widget_falls_back_to_its_comm(machine, start):
+    lab = start(NO_SERVER)
     job = machine.hold(200)
     view = watching(lab)
     expect(view.root).to_contain_text("Without the server extension")
@@ -96,3 +111,64 @@ def test_widget_falls_back_to_its_comm(machine, start_lab):
         return activity() == before
 
     wait_for(quiet_for_seconds)
+
+
+@pytest.mark.parametrize(("app", "page"), [("jupyterlab", "lab"), ("notebook", "notebooks")])
+def test_the_widget_is_live_again_after_a_reload(machine, start_lab, app, page):
+    lab = start_lab(machine, app=app)
+    view = watching(lab, page)
+    lab.command("docmanager:save")
+    lab.page.reload()
+    expect(view.button("Free", "a.ipynb")).to_be_visible()
+    expect(lab.notebook.locator(".gpumem-static")).to_be_hidden()
+    lab.wait_for_kernel("a.ipynb")
+    lab.run(3)
+    expect(view.amount("a.ipynb")).to_have_text("2.0 GiB")
+    if app == "jupyterlab":
+        lab.command("docmanager:save")
+        lab.command("application:close")
+        lab.open("a.ipynb")
+        expect(view.button("Free", "a.ipynb")).to_be_visible()
+
+
+def test_the_comm_with_two_views_a_running_cell_and_a_restart(machine, start_lab):
+    lab, job = start_lab(machine, NO_SERVER), machine.hold(200)
+    view = watching(lab)
+    lab.command("notebook:create-output-view")
+    second = lab.page.locator(".jp-LinkedOutputView .gpumem-view")
+    expect(second).to_be_visible()
+    lab.page.locator(".lm-TabBar-tab:has-text('Output View') .lm-TabBar-tabCloseIcon").click()
+    expect(second).to_have_count(0)
+    lab.open("a.ipynb")
+    lab.start(2)
+    expect(view.amount("a.ipynb")).to_have_text("2.0 GiB")
+
+    stop = view.root.locator(f"[data-holder^='{job.pid}-'] .gpumem-danger")
+    stop.evaluate("button => [1, 2, 3].forEach(() => button.click())")
+    lab.confirm("Stop")
+    expect(view.root).to_contain_text("Queued until the running cell ends")
+    (lab.server.root / "finish").touch()
+    expect(view.root).to_contain_text("The GPU got back 500 MiB")
+    expect(lab.dialog).to_have_count(0)
+
+    (lab.server.root / "finish").unlink()
+    lab.start(2)
+    expect(view.amount("a.ipynb")).to_have_text("3.0 GiB")
+    view.button("Free", "a.ipynb").click()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(view.root).to_contain_text("kernel has ended")
+    expect(view.root).not_to_contain_text("Queued")
+    expect(view.root).not_to_contain_text("server is not answering")
+    expect(view.button("Free", "a.ipynb")).to_be_disabled()
+    lab.screenshot("widget-ended")
+
+
+def test_an_executed_export_has_the_table(machine, kernel_python):
+    add_kernelspec(machine, "python3", kernel_python)
+    notebook = nbformat.v4.new_notebook()
+    notebook.cells = [nbformat.v4.new_code_cell(each) for each in (LOAD, "%gpumem watch")]
+    nbformat.write(notebook, machine.folder / "a.ipynb")
+    command = [sys.executable, "-m", "nbconvert", "--execute", "--to=html", "--stdout", "a.ipynb"]
+    body = machine.run(command, check=True).stdout.partition("<body")[2]
+    assert "gpumem-static" in body
+    assert "As of 2" in body

@@ -7,7 +7,7 @@ export function addCommands(
   app: JupyterFrontEnd,
   palette: ICommandPalette | null,
   { store, actions, host }: Services,
-  show: () => void,
+  show: (holder?: Holder) => void,
 ): void {
   /** Each command opens the sidebar, where its outcome appears. */
   const add = (name: string, label: string, work?: () => Promise<unknown>): void => {
@@ -21,12 +21,20 @@ export function addCommands(
     });
     palette?.addItem({ command, category: 'GPU Memory' });
   };
+  const current = () => store.snapshot?.holders.find(each => host.isCurrent(each));
   const onCurrent = (action: Action, work: (holder: Holder) => Promise<unknown>) => async () => {
     await store.refresh(true);
-    const holder = store.snapshot?.holders.find(each => host.isCurrent(each));
-    if (holder?.actions.includes(action)) return work(holder);
-    const message = holder?.unavailable[action] ?? 'There is no current notebook with a kernel.';
-    actions.announce({ status: 'refused', message });
+    const holder = current();
+    if (holder?.actions.includes(action)) {
+      show(holder);
+      await work(holder);
+      return show(holder);
+    }
+    store.announceWhileTrue(() => {
+      if (current()?.actions.includes(action)) return null;
+      const missing = 'There is no current notebook or console with a kernel.';
+      return { status: 'refused', message: current()?.unavailable[action] ?? missing };
+    });
   };
 
   add('show', 'Show GPU Memory');

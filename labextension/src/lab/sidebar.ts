@@ -22,8 +22,22 @@ export class Sidebar extends Widget {
     ).observe(this.node);
   }
 
+  /** Scroll to a holder's row and its latest answer, once they have been drawn. */
+  reveal(holderId: string): void {
+    requestAnimationFrame(() => {
+      const row = this.node.querySelector(`[data-holder="${CSS.escape(holderId)}"]`);
+      row?.closest('section')?.querySelector<HTMLElement>('h3 [aria-expanded=false]')?.click();
+      requestAnimationFrame(() => {
+        row?.scrollIntoView({ block: 'nearest' });
+        row?.querySelector('.gpumem-outcome')?.scrollIntoView({ block: 'nearest' });
+      });
+    });
+  }
+
   protected onActivateRequest(): void {
     this.node.focus();
+    // The command palette gives the focus back to the cell as it closes.
+    requestAnimationFrame(() => this.node.focus());
     void this.services.store.refresh();
   }
 }

@@ -15,7 +15,7 @@ function isOn(holder: Holder, device: Device): boolean {
 
 /** The current notebook's GPU memory, in the status bar. */
 export class StatusItem extends Widget {
-  constructor(private readonly onClick: () => void) {
+  constructor(private readonly onClick: (holder: Holder) => void) {
     super();
     this.addClass('gpumem-status');
   }
@@ -33,7 +33,7 @@ export class StatusItem extends Widget {
       <button
         type="button"
         title={[`GPU memory of ${holder.name}.`, ...gpus].join(' ')}
-        onClick={this.onClick}
+        onClick={() => this.onClick(holder)}
       >
         GPU: {formatBytes(holder.bytes)}
         {remark}
@@ -52,7 +52,7 @@ export class Alerts {
 
   constructor(
     private readonly actions: Actions,
-    private readonly onShow: () => void,
+    private readonly onShow: (holder?: Holder) => void,
   ) {}
 
   check(snapshot: Snapshot, threshold: number): void {
@@ -70,7 +70,7 @@ export class Alerts {
         this.full.set(device.uuid, '');
       } else if (ours.length > 0 && share >= threshold && !this.full.has(device.uuid)) {
         const message = `GPU ${device.index} is nearly full: ${formatBytes(device.free)} is free.`;
-        const actions = [{ label: 'Show', callback: this.onShow }];
+        const actions = [{ label: 'Show', callback: () => this.onShow(ours[0]) }];
         this.full.set(device.uuid, Notification.warning(message, { autoClose: 15_000, actions }));
       }
     }
@@ -100,7 +100,7 @@ export class Alerts {
         label: remedyLabel(cause),
         caption: cause.remedy,
         callback: () => {
-          this.onShow();
+          this.onShow(this.actions.target(holder, cause));
           void this.actions.apply(holder, cause);
         },
       }));
@@ -110,7 +110,7 @@ export class Alerts {
       `${holder.name} ran out of GPU memory. ${reason ? sentence(reason) : ''}`,
       {
         autoClose: 30_000,
-        actions: [...buttons, { label: 'Show', callback: this.onShow }],
+        actions: [...buttons, { label: 'Show', callback: () => this.onShow(holder) }],
       },
     );
   }

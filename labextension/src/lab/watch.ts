@@ -2,31 +2,45 @@ import type { IRenderMime, IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import { Panel } from '@lumino/widgets';
 
 const WATCH = 'application/vnd.jupyter-gpumem.watch+json';
-const LAYERS = {
-  'gpumem-watch-table': 'text/html',
-  'gpumem-watch-live': 'application/vnd.jupyter.widget-view+json',
-};
+const LIVE = 'application/vnd.jupyter.widget-view+json';
 /** Ahead of the widget's own renderer, which shows an error once the kernel is gone. */
 const RANK = -100;
 
 /** The output of `%gpumem watch`: its table, until the style sheet sees the live view appear. */
 class WatchOutput extends Panel implements IRenderMime.IRenderer {
+  private model: IRenderMime.IMimeModel | null = null;
+  private layers: IRenderMime.IRenderer[] = [];
+
   constructor(private readonly registry: IRenderMimeRegistry) {
     super();
     this.addClass('gpumem-watch');
   }
 
   renderModel(model: IRenderMime.IMimeModel): Promise<void> {
-    [...this.widgets].forEach(widget => widget.dispose());
-    for (const [name, type] of Object.entries(LAYERS)) {
-      if (type in model.data && this.registry.getFactory(type)) {
-        const renderer = this.registry.createRenderer(type);
-        renderer.addClass(name);
-        this.addWidget(renderer);
-        void renderer.renderModel(model); // the widget's waits for a kernel, perhaps for ever
-      }
-    }
+    this.layers.splice(0).forEach(layer => layer.dispose());
+    this.model = model;
+    this.addLayer('text/html', this);
+    if (this.isAttached) this.addLiveView();
     return Promise.resolve();
+  }
+
+  protected onAfterAttach(): void {
+    void Promise.resolve().then(() => this.addLiveView()); // once the parent is attached too
+  }
+
+  /** Beside the table and not in it: after a reload, the widget manager looks only there. */
+  private addLiveView(): void {
+    if (this.layers.length > 1 || !(this.parent instanceof Panel)) return;
+    this.addLayer(LIVE, this.parent)?.node.classList.add('gpumem-live', 'jp-OutputArea-output');
+  }
+
+  private addLayer(type: string, panel: Panel): IRenderMime.IRenderer | undefined {
+    if (!this.model || !(type in this.model.data) || !this.registry.getFactory(type)) return;
+    const layer = this.registry.createRenderer(type);
+    this.layers.push(layer);
+    panel.addWidget(layer);
+    void layer.renderModel(this.model); // the widget's waits for a kernel, perhaps for ever
+    return layer;
   }
 }
 

@@ -2,9 +2,9 @@
 
 import { type JSX, render } from 'preact';
 import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
-import { stoppableStrays } from '../actions';
 import type { Failure } from '../backend';
 import { count, formatDuration } from '../format';
+import { stoppableStrays } from '../questions';
 import { holdStill, type Layout, layOut } from './layout';
 import { Button, Outcome, type Services, ServicesContext } from './parts';
 import { SectionView } from './section';
@@ -16,6 +16,8 @@ const FAILURES: Record<Failure, [string, string]> = {
     'Restart Jupyter after installing. “jupyter gpumem doctor” checks the rest.',
   ],
   unreachable: ['The server is not answering', 'Trying again…'],
+  silent: ['The kernel is not answering', 'It may be busy, or have been shut down.'],
+  ended: ['This widget’s kernel has ended', 'Run the cell again for new ones.'],
 };
 
 /** Show the view in an element, and return what removes it. */
@@ -30,7 +32,7 @@ export function mount(element: HTMLElement, services: Services): () => void {
 }
 
 function View(): JSX.Element {
-  const { store, actions } = useContext(ServicesContext);
+  const { store } = useContext(ServicesContext);
   const { snapshot, failure, announcement } = store;
   const [, setTurn] = useState(0);
   const [pointedAt, setPointedAt] = useState(false);
@@ -38,12 +40,16 @@ function View(): JSX.Element {
   const shown = useRef<Layout | null>(null);
   useLayoutEffect(() => store.subscribe(() => setTurn(turn => turn + 1)), [store]);
 
-  // Moving a row in the document takes the focus from it.
-  const focused = document.activeElement;
+  // Moving or removing a row takes the focus from it.
+  const focused = root.current?.querySelector<HTMLElement>(':focus');
   useLayoutEffect(() => {
-    const lost = document.activeElement === document.body && root.current?.contains(focused);
-    if (lost && focused instanceof HTMLElement) focused.focus({ preventScroll: true });
+    if (focused && document.activeElement === document.body)
+      (focused.isConnected ? focused : root.current)?.focus({ preventScroll: true });
   });
+  // A message at the foot takes room from the rows.
+  useLayoutEffect(() => {
+    if (focused?.matches(':focus-visible')) focused.scrollIntoView({ block: 'nearest' });
+  }, [announcement, failure, snapshot?.stale]);
 
   const layout = (shown.current =
     snapshot &&
@@ -55,26 +61,29 @@ function View(): JSX.Element {
     <div
       ref={root}
       class="gpumem-view"
+      tabIndex={-1}
       onPointerOver={({ target, pointerType }) =>
         setPointedAt(pointerType !== 'touch' && !!(target as Element).closest('.gpumem-section ul'))
       }
       onPointerLeave={() => setPointedAt(false)}
     >
-      {!layout && (
-        <div class="gpumem-empty" role="status">
-          <strong>{headline ?? 'Looking for GPUs…'}</strong>
-          <p class="gpumem-quiet">{advice}</p>
+      <div class="gpumem-body">
+        {!layout && (
+          <div class="gpumem-empty" role="status">
+            <strong>{headline ?? 'Looking for GPUs…'}</strong>
+            <p class="gpumem-quiet">{advice}</p>
+          </div>
+        )}
+        {layout && <Callouts layout={layout} />}
+        <div class={outdated ? 'gpumem-outdated' : undefined}>
+          {layout?.sections.map(section => (
+            <SectionView key={section.key} section={section} />
+          ))}
         </div>
-      )}
-      {layout && <Callouts layout={layout} />}
-      <div class={outdated ? 'gpumem-outdated' : undefined}>
-        {layout?.sections.map(section => (
-          <SectionView key={section.key} section={section} />
-        ))}
+        {layout?.sections.length === 0 && (
+          <p class="gpumem-empty gpumem-quiet">No kernel is running.</p>
+        )}
       </div>
-      {layout?.sections.length === 0 && (
-        <p class="gpumem-empty gpumem-quiet">No kernel is running.</p>
-      )}
       {/* At the foot, where appearing moves no row. */}
       <div class="gpumem-foot" role="status">
         {snapshot && failure && (
@@ -88,13 +97,17 @@ function View(): JSX.Element {
             <span aria-live="off">These figures are {formatDuration(snapshot.age)} old.</span>
           </p>
         )}
-        {announcement && <Outcome answer={announcement} onDismiss={() => actions.announce(null)} />}
+        {announcement && <Outcome answer={announcement} onDismiss={() => store.announce(null)} />}
       </div>
       {snapshot && !store.polls && (
         <p class="gpumem-as-of gpumem-quiet">
-          As of {new Date(snapshot.time * 1000).toLocaleString()}. Without the server extension,
-          this updates only when cells run.{' '}
-          <Button onClick={() => store.refresh(true)}>Refresh</Button>
+          As of {new Date(snapshot.time * 1000).toLocaleString()}.{' '}
+          {failure !== 'ended' && (
+            <>
+              Without the server extension, this updates only when cells run.{' '}
+              <Button onClick={() => store.refresh(true)}>Refresh</Button>
+            </>
+          )}
         </p>
       )}
     </div>

@@ -1,5 +1,6 @@
 import { type ComponentChildren, createContext, type JSX } from 'preact';
-import type { Actions, Host, Question } from '../actions';
+import type { Actions, Host } from '../actions';
+import type { Question } from '../questions';
 import type { Store } from '../store';
 import type { Answer } from '../types';
 
@@ -16,19 +17,17 @@ interface ButtonProps {
   /** Why it cannot be used. It stays focusable, so that a keyboard can reach the reason. */
   unavailable?: string;
   danger?: boolean;
-  expanded?: boolean;
   onClick: () => unknown;
   children: ComponentChildren;
 }
 
 export function Button(props: ButtonProps): JSX.Element {
-  const { label, unavailable, danger, expanded, onClick, children } = props;
+  const { label, unavailable, danger, onClick, children } = props;
   return (
     <button
       type="button"
       class={`gpumem-button${danger ? ' gpumem-danger' : ''}`}
       aria-label={label}
-      aria-expanded={expanded}
       aria-disabled={unavailable !== undefined}
       title={unavailable === undefined ? label : `Unavailable: ${unavailable}`}
       // The second click of a double click would repeat the action, or undo a toggle.
@@ -62,9 +61,11 @@ export function Outcome({ answer, onDismiss, children }: OutcomeProps): JSX.Elem
   return (
     <div class={`gpumem-notice gpumem-outcome gpumem-${tone}`}>
       <div>
-        <p>
-          <Prose text={sentence(answer.message)} />
-        </p>
+        {answer.message.split('\n').map(line => (
+          <p key={line}>
+            <Prose text={sentence(line)} />
+          </p>
+        ))}
         {answer.notes?.map(note => (
           <p key={note} class="gpumem-quiet">
             <Prose text={note} />

@@ -1,7 +1,8 @@
 import type { JSX } from 'preact';
-import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
+import { useContext, useRef, useState } from 'preact/hooks';
 import { fewest, formatBytes, formatPids, formatState } from '../format';
-import type { Action, Answer, Device, Holder, Use } from '../types';
+import type { Answer, Device, Holder, Use } from '../types';
+import { LimitEditor, RowButtons } from './buttons';
 import { LeakNotice } from './cells';
 import { paintOf, UseBar } from './charts';
 import { Details } from './details';
@@ -27,7 +28,7 @@ function amount(holder: Holder, use: Use | undefined, device: Device | null): st
 }
 
 export function HolderRow({ row, device }: { row: Row; device: Device | null }): JSX.Element {
-  const { store, actions, host } = useContext(ServicesContext);
+  const { store, host } = useContext(ServicesContext);
   const { holder, gone } = row;
   const { name, path } = holder;
   const [expanded, setExpanded] = useState(false);
@@ -37,7 +38,8 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
   const suspected = use?.source === 'unattributed';
   const paint = suspected ? 'gpumem-paint-nobody' : paintOf(store.colours.get(holder.id));
   const answer = store.answers.get(holder.id);
-  const hasGpus = store.snapshot?.devices.length !== 0;
+  const hasTwin = store.snapshot?.holders.some(each => each.name === name && each.id !== holder.id);
+  const title = hasTwin ? `${name} (${formatPids(holder.pids.slice(0, 1))})` : name;
   const current = host.isCurrent(holder);
   const calledOut = holder.stray || holder.state === 'unused' || holder.state === 'detached';
   const state = gone ? 'gone' : holder.stray ? 'stray' : formatState(holder);
@@ -49,26 +51,9 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
     use?.source === 'framework' && 'The framework’s own figure, without the context.',
   ].filter(Boolean);
 
-  const button = (action: Action, text: string, onClick: () => unknown): JSX.Element | null => {
-    const offered = holder.actions.includes(action);
-    // Of what a holder cannot do, only a managed kernel's is worth a button that says why.
-    if (!offered && !(holder.unavailable[action] && holder.kernel_id)) return null;
-    const reason = gone ? 'it is gone' : store.failure ? 'no answer from the server' : undefined;
-    return (
-      <Button
-        label={`${text}: ${name}`}
-        danger={action === 'stop'}
-        expanded={action === 'limit' ? editing : undefined}
-        unavailable={offered ? reason : holder.unavailable[action]}
-        onClick={onClick}
-      >
-        {text}
-      </Button>
-    );
-  };
   const closeEditor = (): void => {
     setEditing(false);
-    element.current?.querySelector<HTMLElement>('.gpumem-buttons [aria-expanded]')?.focus();
+    element.current?.querySelector<HTMLElement>('[aria-haspopup]')?.focus();
   };
 
   return (
@@ -77,6 +62,7 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
       class={`gpumem-row${gone ? ' gpumem-gone' : ''}`}
       aria-current={current || undefined}
       aria-label={name}
+      data-holder={holder.id}
     >
       <div class={`gpumem-line${device ? '' : ' gpumem-off-gpu'}`}>
         <div class="gpumem-title">
@@ -94,12 +80,10 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
               title={`Open ${path}`}
               onClick={() => host.open?.(path)}
             >
-              {name}
+              {title}
             </button>
           ) : (
-            <span class="gpumem-name" title={name}>
-              {name}
-            </span>
+            <span class="gpumem-name">{title}</span>
           )}
         </div>
         <span class="gpumem-amount">{amount(holder, use, device)}</span>
@@ -116,29 +100,12 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
         </span>
         <div class="gpumem-tail">
           <span class="gpumem-summary gpumem-quiet">{summary(holder, use)}</span>
-          <div class="gpumem-buttons">
-            {hasGpus &&
-              (device || holder.bytes === null) &&
-              button('free', 'Free', () => actions.free(holder))}
-            {holder.parked_bytes > 0
-              ? button('unpark', 'Unpark', () => actions.park(holder, 'unpark'))
-              : !!use?.allocated && button('park', 'Park', () => actions.park(holder, 'park'))}
-            {hasGpus &&
-              button('limit', holder.limit ? `Limit ${holder.limit}` : 'Limit', () =>
-                setEditing(!editing),
-              )}
-            {button('restart', 'Restart', () => actions.end(holder, 'restart'))}
-            {button('stop', 'Stop', () => actions.end(holder, 'stop'))}
-          </div>
+          <RowButtons row={row} device={device} onLimit={() => setEditing(true)} />
         </div>
       </div>
       <div class="gpumem-below">
         {remarks.length > 0 && <p class="gpumem-quiet">{remarks.join(' ')}</p>}
-        {holder.limit_problem && (
-          <p class="gpumem-notice gpumem-warning">
-            The limit is not in force. {sentence(holder.limit_problem)}
-          </p>
-        )}
+        {holder.limit_problem && <LimitNotice holder={holder} problem={holder.limit_problem} />}
         {holder.failure && <Causes holder={holder} causes={holder.failure.causes} />}
         {holder.leak && <LeakNotice holder={holder} leak={holder.leak} />}
         {editing && <LimitEditor holder={holder} onClose={closeEditor} />}
@@ -149,11 +116,29 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
   );
 }
 
-function RowOutcome({ holder, answer }: { holder: Holder; answer: Answer }): JSX.Element {
+function LimitNotice({ holder, problem }: { holder: Holder; problem: string }): JSX.Element {
   const { actions } = useContext(ServicesContext);
+  const { limit, limit_needs_restart: isLate } = holder;
+  const permitted = holder.actions.includes('restart') && holder.actions.includes('limit');
+  return (
+    <div class="gpumem-notice gpumem-warning gpumem-causes">
+      The limit is not in force. {sentence(problem)}
+      {limit && isLate && permitted && (
+        <div>
+          <Button onClick={() => actions.restartWithLimit(holder, limit)}>
+            Restart with this limit…
+          </Button>
+        </div>
+      )}
+    </div>
+  );
+}
+
+function RowOutcome({ holder, answer }: { holder: Holder; answer: Answer }): JSX.Element {
+  const { store, actions } = useContext(ServicesContext);
   const kept = answer.kept ?? [];
   return (
-    <Outcome answer={answer} onDismiss={() => actions.dismiss(holder)}>
+    <Outcome answer={answer} onDismiss={() => store.answer(holder.id, null)}>
       {kept.length > 0 && (
         <>
           <p>
@@ -166,44 +151,11 @@ function RowOutcome({ holder, answer }: { holder: Holder; answer: Answer }): JSX
           <Button onClick={() => actions.freeAll(holder)}>Drop these too…</Button>
         </>
       )}
-      {answer.needs_restart && holder.actions.includes('restart') && (
-        <Button onClick={() => actions.end(holder, 'restart')}>Restart the kernel…</Button>
-      )}
+      {answer.needs_restart &&
+        !holder.limit_needs_restart &&
+        holder.actions.includes('restart') && (
+          <Button onClick={() => actions.end(holder, 'restart')}>Restart the kernel…</Button>
+        )}
     </Outcome>
-  );
-}
-
-function LimitEditor({ holder, onClose }: { holder: Holder; onClose: () => void }): JSX.Element {
-  const { actions } = useContext(ServicesContext);
-  const [text, setText] = useState(holder.limit ?? '');
-  const input = useRef<HTMLInputElement>(null);
-  useLayoutEffect(() => {
-    input.current?.focus();
-    input.current?.select();
-  }, []);
-
-  const submit = async (): Promise<void> => {
-    if ((await actions.limit(holder, text)).status !== 'refused') onClose();
-  };
-  // Not a form: inside a cell, JupyterLab keeps Enter from submitting one.
-  const onKeyDown = (event: KeyboardEvent): void => {
-    if (event.key !== 'Enter' && event.key !== 'Escape') return;
-    event.preventDefault();
-    event.stopPropagation();
-    if (event.key === 'Enter') void submit();
-    else onClose();
-  };
-  return (
-    <div class="gpumem-editor">
-      <input
-        ref={input}
-        aria-label={`Limit for ${holder.name}`}
-        placeholder="70%, 8GB or off"
-        value={text}
-        onInput={event => setText(event.currentTarget.value)}
-        onKeyDown={onKeyDown}
-      />
-      <Button onClick={submit}>Set</Button>
-    </div>
   );
 }

@@ -1,0 +1,111 @@
+"""Waiting for room, in a kernel and in a terminal, and `jupyter gpumem run`."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import GIB, wait_for
+from tests.support.machine import GPUSIM
+
+TOOL = ["jupyter", "gpumem"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+def end(job):
+    job.kill()
+    job.wait()
+
+
+def shown_while_running(kernel, text):
+    def seen():
+        return text in str(kernel.client.get_iopub_msg(timeout=60)["content"])
+
+    wait_for(seen, 60)
+
+
+def test_a_kernel_waits_without_a_context_and_takes_the_gpu_that_comes_free(
+    make_machine, start_kernel
+):
+    machine = make_machine(gpus=2, trace=1)
+    machine.hold(5000, gpu=0)
+    job = machine.hold(4000, gpu=1)
+    kernel = start_kernel(machine)
+    kernel.run("%load_ext jupyter_gpumem\nimport os, jupyter_gpumem as gm")
+    kernel.client.execute("room = gm.wait('6GB')")
+    shown_while_running(kernel, "gpusim holds 4.2 GiB")
+    end(job)
+
+    gpu = machine.gpus()[1]
+    assert kernel.value("(room.index, room.uuid, room.free)") == (1, gpu["uuid"], gpu["free"])
+    assert kernel.value("os.environ['CUDA_VISIBLE_DEVICES']") == gpu["uuid"]
+    assert not [call for pid, call in machine.trace() if pid == kernel.pid and call[:2] == "cu"]
+
+
+def test_a_wait_ends_at_an_interrupt_a_timeout_or_an_impossible_size(make_machine, start_kernel):
+    machine = make_machine(gpus=2)
+    machine.hold(5000)
+    kernel = start_kernel(machine, env=machine.env(CUDA_VISIBLE_DEVICES="0"))
+    kernel.run("%load_ext jupyter_gpumem\nimport jupyter_gpumem as gm")
+
+    assert "can never be free" in kernel.run("%gpumem wait 20GB", fails=True).error
+    assert kernel.run("gm.wait('6GB', timeout=0.1)", fails=True).error.startswith("TimeoutError")
+    assert "no room for 6.0 GiB" in kernel.run("%gpumem wait 6GB --timeout 1s", fails=True).error
+    for line in ("", "0.5", "soon", "6GB --timeout never"):
+        assert kernel.run(f"%gpumem wait {line}", fails=True).error.startswith("UsageError")
+
+    kernel.client.execute("%gpumem wait 6GB")
+    shown_while_running(kernel, "Waiting for 6.0 GiB")
+    os.kill(kernel.pid, signal.SIGINT)
+    reply = kernel.client.get_shell_msg(timeout=60)["content"]
+    assert (reply["status"], reply["ename"]) == ("error", "UsageError")
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["jupyter gpumem wait 5GB >&2 && {job}; true", "jupyter gpumem run --wait 5GB -- {job}"],
+)
+def test_two_waiters_take_turns(machine, script):
+    blocker = machine.hold(6000)
+    # Like a real job, it takes its memory only a while after its start.
+    hold = f"{' '.join(GPUSIM)} hold 4700"
+    job = f"sh -c 'touch started-$$; until [ -e go ]; do sleep 0.05; done; exec {hold}'"
+    waiters = [machine.spawn(["sh", "-c", script.format(job=job)], **PIPES) for _ in range(2)]
+    for waiter in waiters:
+        assert "Waiting for 5.0 GiB" in waiter.stderr.readline()
+
+    def started():
+        return {int(each.name.partition("-")[2]) for each in machine.folder.glob("started-*")}
+
+    end(blocker)
+    (first,) = wait_for(started)
+    third = machine.run([*TOOL, "wait", "5GB", "--timeout", "3s"])
+    assert third.returncode == 1
+    assert "promised to another waiter" in third.stderr
+    assert started() == {first}
+
+    (machine.folder / "go").touch()
+    wait_for(lambda: machine.held(first))
+    os.kill(first, signal.SIGTERM)
+    (second,) = wait_for(lambda: started() - {first})
+    assert wait_for(lambda: machine.held(second) > 4 * GIB)
+
+
+def test_run_passes_on_the_gpu_the_status_and_signals(make_machine):
+    machine = make_machine(gpus=2)
+    machine.hold(1000)
+    run = [*TOOL, "run", "--use", "auto", "--limit", "1GB", "--"]
+    done = machine.run([*run, "sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES $0"; exit 7', "--limit $x"])
+    assert (done.returncode, done.stdout) == (7, f"{machine.gpus()[1]['uuid']} --limit $x\n")
+
+    code = "import signal; print(flush=True); signal.pause()"
+    job = machine.spawn([*run, sys.executable, "-c", code], **PIPES)
+    job.stdout.readline()
+    job.terminate()
+    assert job.wait(30) == -signal.SIGTERM
+
+    assert machine.run([*run, "no-such-program"]).returncode == 127
+    for wrong in (["run"], ["run", "--limit", "70", "--", "true"], ["wait", "80GB"], ["wait"]):
+        assert machine.run([*TOOL, *wrong]).returncode == 2

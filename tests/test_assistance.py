@@ -1,0 +1,70 @@
+"""Help, completion, and taking what people type, in a real kernel."""
+
+import os
+import signal
+
+import pytest
+
+from jupyter_gpumem.notebook.assistance import subcommands
+
+
+@pytest.fixture
+def machine(make_machine):
+    return make_machine(gpus=2)
+
+
+@pytest.fixture
+def kernel(machine, start_kernel, kernel_python):
+    kernel = start_kernel(machine, kernel_python)
+    kernel.run("%load_ext jupyter_gpumem\nimport os, types\nmodel = types.SimpleNamespace(head=[])")
+    return kernel
+
+
+def test_tab_and_help_work_at_each_level(kernel):
+    def completed(line):
+        reply = kernel.client.complete(line, reply=True, timeout=60)["content"]
+        return {line[: reply["cursor_start"]] + each for each in reply["matches"]}
+
+    for typed, expected in {
+        "%gpumem li": "%gpumem limit",
+        "%gpumem kill --st": "%gpumem kill --strays",
+        "%gpumem limit 8GB --ch": "%gpumem limit 8GB --children",
+        "%gpumem use ": "%gpumem use 1",
+        "%gpumem free mo": "%gpumem free model",
+        "%gpumem why model.h": "%gpumem why model.head",
+    }.items():
+        assert expected in completed(typed)
+
+    for word in ("help", "--help", "-h"):
+        overview = kernel.run(f"%gpumem {word}").text
+        assert all(f"%gpumem {name}" in overview for name in subcommands())
+    for name in subcommands():
+        pages = {kernel.run(f"%gpumem {each}").text for each in (f"{name} -h", f"help {name}")}
+        assert [page.split()[:2] for page in pages] == [["%gpumem", name]]
+
+
+def test_what_people_type_is_taken_or_corrected(machine, kernel):
+    for line, visible in {"cuda:1": "1", "cpu": "-1", "all": "0,1"}.items():
+        kernel.run(f"%gpumem use off\n%gpumem use {line}")
+        assert kernel.value("os.environ.get('CUDA_VISIBLE_DEVICES', '0,1')") == visible
+    assert "No limit" in kernel.run("%gpumem limit 0.5\n%gpumem limit none").text
+    assert "Growth is on" in kernel.run("%gpumem growth 1").text
+
+    for line, expected in {
+        "stop 4711": "did you mean %gpumem kill 4711?",
+        "stop strays": "did you mean %gpumem kill --strays?",
+        "kill strays": "did you mean %gpumem kill --strays?",
+        "free all": "did you mean %gpumem free --all?",
+        "kill -9 4711": "did you mean %gpumem kill 4711?",
+        "limit 8MB": "too small to hold anything",
+    }.items():
+        assert expected in kernel.run(f"%gpumem {line}", fails=True).error
+
+
+def test_an_interrupt_at_a_question_is_a_no(machine, kernel):
+    job = machine.hold(100)
+    kernel.client.execute(f"%gpumem kill {job.pid}", allow_stdin=True)
+    kernel.client.get_stdin_msg(timeout=60)
+    os.kill(kernel.pid, signal.SIGINT)
+    assert kernel.client.get_shell_msg(timeout=60)["content"]["status"] == "ok"
+    assert job.poll() is None
