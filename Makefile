@@ -4,6 +4,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 JOBS ?= 2
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of kernels, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 FRONT_END := $(shell find labextension/src labextension/style labextension/schema -type f)
 

@@ -2,6 +2,8 @@ import importlib.util
 import inspect
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,16 @@ def pytest_collection_modifyitems(items):
         own = inspect.signature(item.function).parameters
         if "gpu" in item.fixturenames and not {"machine", "make_machine"} & set(own):
             item.add_marker("gpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_start():
+    """Hide an optional import of jsonschema's, which is two thirds of a server's start-up."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        os.chmod(folder, 0o755)  # for servers under other accounts
+        Path(folder, "rfc3987_syntax.py").write_text("raise ImportError")
+        patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+        yield
 
 
 def _at_hand(package):

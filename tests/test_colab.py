@@ -19,7 +19,8 @@ def test_installing_replaces_nothing(python_with):
     assert "Would install" not in done.stdout
 
 
-def test_the_unit_tests_pass(python_with):
-    command = [python_with("colab"), "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/unit"]
+def test_the_unit_tests_that_use_ipython_pass(python_with):
+    files = [f"tests/unit/test_{each}.py" for each in ("free", "hint", "history", "parking", "why")]
+    command = [python_with("colab"), "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -117,7 +117,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(kernel):
         "%gpumem fre": "did you mean free?",
         "%gpumem 0.7": "did you mean %gpumem limit 0.7?",
         "%gpumem nonsense": "choose from limit, growth, use, why, free",
-        "%gpumem why not": "unrecognized arguments: not",
+        "%gpumem why not": "there is no variable 'not'",
         "%gpumem free --everything model": "unrecognized arguments: --everything",
         "%gpumem free model modle": "(did you mean model?); nothing was changed",
         "%gpumem free get_ipython": "there is no variable",

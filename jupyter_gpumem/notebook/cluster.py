@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import re
 import socket
 import time
 import weakref
@@ -139,7 +140,7 @@ def _on_each(client: Any, work: Callable[..., object], *arguments: object) -> Cl
 def _reason(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return f"it did not answer in {_SECONDS:.0f} s, and may do this when it wakes"
-    if isinstance(error, ImportError) and "jupyter_gpumem" in str(error):
+    if re.search(r"(No module named|Can't get attribute).*jupyter_gpumem", str(error)):
         return "its environment lacks jupyter_gpumem, or has an older release"
     if isinstance(error, OSError):
         return "it cannot be reached, and has probably died"

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import io
 import re
+import tokenize
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
 from IPython.display import display
+from IPython.utils.text import DollarFormatter
 from traitlets import Bool
 
 from ..kernel import session
@@ -31,14 +41,19 @@ class GpumemMagics(Magics):
     _freed = 0.0  # the time of the last error whose traceback was dropped
 
     @no_var_expand
+    @needs_local_scope
     @line_cell_magic
-    def gpumem(self, line: str, cell: str | None = None) -> object:
+    def gpumem(self, line: str, cell: str | None = None, local_ns: Any = None) -> object:
         __tracebackhide__ = True
         from . import api, commands
 
         line = line.partition("#")[0].strip()  # first, or a $ in the comment stops the expansion
         if cell is None:
-            commands.run(self.shell.var_expand(line, depth=2))
+            with contextlib.suppress(Exception):  # as in IPython, what cannot be expanded stays
+                line = DollarFormatter().vformat(
+                    line, [], self.shell.user_ns | dict(local_ns or {})
+                )
+            commands.run(line)
             return None
         if line:
             raise UsageError(f"%%gpumem takes no arguments; did you mean %gpumem {line}?")
@@ -64,7 +79,9 @@ class GpumemMagics(Magics):
             return None
         value = shell.compile(ast.Expression(last.value), name, "eval")
         result = eval(value, shell.user_global_ns, shell.user_ns)
-        return None if shell.displayhook.semicolon_at_end_of_expression(source) else result
+        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+        words = [each.string for each in tokens if each.string.strip()[:1] not in ("", "#")]
+        return None if words[-1] == ";" else result
 
     def free_traceback(self, cell: str) -> None:
         facts = self.autofree and current_status(self._session.status())["failure"]

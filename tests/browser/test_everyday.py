@@ -85,6 +85,7 @@ def test_a_commands_result_is_in_view_and_goes_when_it_is_outdated(machine, star
     lab.run(1)
     expect(refusal).to_have_count(0)
 
+    lab.page.mouse.move(700, 10)  # rows hold still under the pointer
     lab.command("gpumem:stop-strays")
     expect(view.root.get_by_text("No strays.")).to_be_in_viewport()
     dead = machine.hold(100, workers=2)

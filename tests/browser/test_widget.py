@@ -22,15 +22,16 @@ while not os.path.exists("finish"):
 @pytest.fixture
 def start(machine, start_lab, kernel_python):
     """JupyterLab with that environment's kernel, and the widget manager that goes with it."""
-    add_kernelspec(machine, "python3", kernel_python)
+    add_kernelspec(machine, "own", kernel_python)
     share = Path(kernel_python).parents[1] / "share" / "jupyter"
     path = f"--LabApp.extra_labextensions_path={share / 'labextensions'}"
     return lambda *arguments: start_lab(machine, path, *arguments)
 
 
-def watching(lab, page="lab"):
-    write_notebook(lab.server, "a.ipynb", LOAD, "%gpumem watch", LONG_CELL, "c = take(1024)")
-    lab.visit(f"{page}/tree/a.ipynb" if page == "lab" else f"{page}/a.ipynb")
+def watching(lab, tree="lab/tree", kernel="python3"):
+    cells = LOAD, "%gpumem watch", LONG_CELL, "c = take(1024)"
+    write_notebook(lab.server, "a.ipynb", *cells, kernel=kernel)
+    lab.visit(f"{tree}/a.ipynb")
     lab.wait_for_kernel("a.ipynb")
     lab.run(0)
     lab.run(1)
@@ -60,7 +61,7 @@ def stops_a_job(lab, view, job):
 
 def test_widget_is_live_and_a_table_once_saved(machine, start):
     lab, job = start(), machine.hold(200)
-    view = watching(lab)
+    view = watching(lab, kernel="own")
     table = lab.notebook.locator(".gpumem-static")
     expect(table).to_be_hidden()
     lab.screenshot("widget")
@@ -91,7 +92,7 @@ def test_widget_is_live_and_a_table_once_saved(machine, start):
 def test_widget_falls_back_to_its_comm(machine, start):
     lab = start(NO_SERVER)
     job = machine.hold(200)
-    view = watching(lab)
+    view = watching(lab, kernel="own")
     expect(view.root).to_contain_text("Without the server extension")
     lab.show_sidebar()
     expect(lab.sidebar.root).to_contain_text("The server extension is off")
@@ -113,10 +114,10 @@ def test_widget_falls_back_to_its_comm(machine, start):
     wait_for(quiet_for_seconds)
 
 
-@pytest.mark.parametrize(("app", "page"), [("jupyterlab", "lab"), ("notebook", "notebooks")])
-def test_the_widget_is_live_again_after_a_reload(machine, start_lab, app, page):
+@pytest.mark.parametrize(("app", "tree"), [("jupyterlab", "lab/tree"), ("notebook", "notebooks")])
+def test_the_widget_is_live_again_after_a_reload(machine, start_lab, app, tree):
     lab = start_lab(machine, app=app)
-    view = watching(lab, page)
+    view = watching(lab, tree)
     lab.command("docmanager:save")
     lab.page.reload()
     expect(view.button("Free", "a.ipynb")).to_be_visible()
@@ -164,8 +165,10 @@ def test_the_comm_with_two_views_a_running_cell_and_a_restart(machine, start_lab
 
 
 def test_an_executed_export_has_the_table(machine, kernel_python):
-    add_kernelspec(machine, "python3", kernel_python)
-    notebook = nbformat.v4.new_notebook()
+    add_kernelspec(machine, "own", kernel_python)
+    notebook = nbformat.v4.new_notebook(
+        metadata={"kernelspec": {"name": "own", "display_name": ""}}
+    )
     notebook.cells = [nbformat.v4.new_code_cell(each) for each in (LOAD, "%gpumem watch")]
     nbformat.write(notebook, machine.folder / "a.ipynb")
     command = [sys.executable, "-m", "nbconvert", "--execute", "--to=html", "--stdout", "a.ipynb"]

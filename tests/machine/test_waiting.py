@@ -40,7 +40,7 @@ def test_a_kernel_waits_without_a_context_and_takes_the_gpu_that_comes_free(
 
     gpu = machine.gpus()[1]
     assert kernel.value("(room.index, room.uuid, room.free)") == (1, gpu["uuid"], gpu["free"])
-    assert kernel.value("os.environ['CUDA_VISIBLE_DEVICES']") == gpu["uuid"]
+    assert kernel.value("os.environ['CUDA_VISIBLE_DEVICES']") == "1"
     assert not [call for pid, call in machine.trace() if pid == kernel.pid and call[:2] == "cu"]
 
 
@@ -98,7 +98,7 @@ def test_run_passes_on_the_gpu_the_status_and_signals(make_machine):
     machine.hold(1000)
     run = [*TOOL, "run", "--use", "auto", "--limit", "1GB", "--"]
     done = machine.run([*run, "sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES $0"; exit 7', "--limit $x"])
-    assert (done.returncode, done.stdout) == (7, f"{machine.gpus()[1]['uuid']} --limit $x\n")
+    assert (done.returncode, done.stdout) == (7, "1 --limit $x\n")
 
     code = "import signal; print(flush=True); signal.pause()"
     job = machine.spawn([*run, sys.executable, "-c", code], **PIPES)

@@ -52,11 +52,7 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
         </Button>
       ))}
       {rest.length > 0 && <Menu label={`More: ${holder.name}`} items={rest} />}
-      {holder.limit && (
-        <span class="gpumem-limit gpumem-quiet" title={`limit ${holder.limit}`}>
-          limit {holder.limit}
-        </span>
-      )}
+      {holder.limit && <span class="gpumem-limit gpumem-quiet">limit {holder.limit}</span>}
     </div>
   );
 }

@@ -39,7 +39,11 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
   const paint = suspected ? 'gpumem-paint-nobody' : paintOf(store.colours.get(holder.id));
   const answer = store.answers.get(holder.id);
   const hasTwin = store.snapshot?.holders.some(each => each.name === name && each.id !== holder.id);
-  const title = hasTwin ? `${name} (${formatPids(holder.pids.slice(0, 1))})` : name;
+  const brief = summary(holder, use);
+  const title =
+    hasTwin && !(device && brief.includes('pid'))
+      ? `${name} (${formatPids(holder.pids.slice(0, 1))})`
+      : name;
   const current = host.isCurrent(holder);
   const calledOut = holder.stray || holder.state === 'unused' || holder.state === 'detached';
   const state = gone ? 'gone' : holder.stray ? 'stray' : formatState(holder);
@@ -99,7 +103,7 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
           <span class={calledOut ? 'gpumem-tag' : undefined}>{state}</span>
         </span>
         <div class="gpumem-tail">
-          <span class="gpumem-summary gpumem-quiet">{summary(holder, use)}</span>
+          <span class="gpumem-summary gpumem-quiet">{brief}</span>
           <RowButtons row={row} device={device} onLimit={() => setEditing(true)} />
         </div>
       </div>
