@@ -4,7 +4,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-MODULES = ("snapshot", "latency", "start", "cell", "step", "load", "why", "park", "calls", "memory")
+MODULES = (
+    "snapshot",
+    "latency",
+    "start",
+    "cell",
+    "step",
+    "load",
+    "child",
+    "why",
+    "park",
+    "calls",
+    "memory",
+)
 
 
 def main() -> int:

@@ -50,6 +50,16 @@ class Claim:
     held: int  # by them, when the claim was made
     time: float
 
+    def is_superseded(self, for_pid: int, began: float) -> bool:
+        """Whether the same kernel or shell is asking again, with its last job over."""
+        if self.pid != for_pid or self.time > began:
+            return False
+        if for_pid == os.getpid():
+            return True
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(for_pid).children() == [psutil.Process()]
+        return False
+
     def outstanding(self, survey: Survey) -> int:
         held = _held(survey, self.uuid, self.pid, self.started)
         if held is None or time.time() - self.time > CLAIM_SECONDS:
@@ -78,14 +88,14 @@ def _locked() -> Iterator[Path]:
         yield folder
 
 
-def _promised(folder: Path, survey: Survey) -> dict[str, int]:
-    """By GPU. A claim that is settled, or that is this process's own earlier one, is removed."""
+def _promised(folder: Path, survey: Survey, for_pid: int, began: float) -> dict[str, int]:
+    """By GPU. A claim that is settled or superseded is removed."""
     promised: dict[str, int] = {}
     for path in folder.glob("claim-*.json"):
         size = 0
         with contextlib.suppress(ValueError, TypeError):
             claim = Claim(**json.loads(path.read_text()))
-            size = 0 if claim.pid == os.getpid() else claim.outstanding(survey)
+            size = 0 if claim.is_superseded(for_pid, began) else claim.outstanding(survey)
             promised[claim.uuid] = promised.get(claim.uuid, 0) + size
         if not size:
             path.unlink()
@@ -131,13 +141,14 @@ def wait(
     """Until one of these GPUs has the room, or all. It is for `for_pid`, or this process."""
     _check(size, gpus, on_all=on_all)
     wanted, began = {each["uuid"] for each in gpus}, time.monotonic()
+    for_pid, asked_at = for_pid or os.getpid(), time.time()
     since: dict[str, float] = {}  # by UUID: from when it has had the room
     while True:
         survey = monitor.snapshot()
         found = [] if survey.stale else survey.gpus_for(os.getpid())
         found, now = [each for each in found if each["uuid"] in wanted], time.monotonic()
         with _locked() as folder:
-            promised = _promised(folder, survey)
+            promised = _promised(folder, survey, for_pid, asked_at)
             room = {g["uuid"]: (g["free"] or 0) - promised.get(g["uuid"], 0) for g in found}
             since = {gpu: since.get(gpu, now) for gpu, free in room.items() if free >= size}
             ready = [g for g in found if now - since.get(g["uuid"], now) >= _STEADY_SECONDS]
@@ -145,7 +156,7 @@ def wait(
             needed = len(wanted) if on_all else 1
             if len(ready) >= needed:
                 for gpu in ready[:needed]:
-                    _claim(folder, survey, gpu["uuid"], size, for_pid or os.getpid())
+                    _claim(folder, survey, gpu["uuid"], size, for_pid)
                 return Room(ready[0]["index"], ready[0]["uuid"], ready[0]["free"] or 0)
         if len(since) < needed:
             found.sort(key=lambda each: -room[each["uuid"]])

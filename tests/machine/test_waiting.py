@@ -93,6 +93,11 @@ def test_two_waiters_take_turns(machine, script):
     assert wait_for(lambda: machine.held(second) > 4 * GIB)
 
 
+def test_a_script_does_not_wait_for_its_own_finished_job(machine):
+    line = "jupyter gpumem wait 5GB --timeout 5s"
+    assert machine.run(["sh", "-c", f"{line} && true && {line} && true"]).returncode == 0
+
+
 def test_run_passes_on_the_gpu_the_status_and_signals(make_machine):
     machine = make_machine(gpus=2)
     machine.hold(1000)
