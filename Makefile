@@ -18,7 +18,7 @@ test: lint test-unit browser
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "not frameworks" --ignore tests/unit $(ARGS)
 
 test-unit: dev
-	$(BIN)/pytest -q tests/unit
+	$(BIN)/pytest -q -n $(JOBS) tests/unit
 	cd labextension && npm test
 
 test-frameworks: dev browser

@@ -109,11 +109,12 @@ class Watch(anywidget.AnyWidget):
 
 
 def _is_unattended() -> bool:
-    """Whether nbclient has started this kernel for a run with no browser, as nbconvert does.
+    """Whether this is a run with no browser, whose export would show a dead widget, not the table.
 
-    An export would then show a dead widget in place of the table.
+    nbconvert and papermill allow no input. Nor does Voilà, but it is a server, and only a kernel
+    that was started without one has a temporary connection file.
     """
-    if "--HistoryManager.hist_file=:memory:" not in sys.argv:
+    if not any(Path(each).match("tmp*.json") for each in sys.argv):
         return False
     shell: Any = local.session().cells.shell
     return hasattr(shell, "kernel") and not shell.get_parent().get("content", {}).get("allow_stdin")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from scripts.environments import ENVIRONMENTS
-from tests.server.helpers import AGENT_ACTIONS, allocation, busy, confirmed
+from tests.server.helpers import AGENT_ACTIONS, FIRST_ACTIONS, allocation, busy, confirmed
 from tests.support import CONTEXT, MIB, ROOT, wait_for
 from tests.support.server import add_kernelspec
 
@@ -32,10 +32,10 @@ def pair(request, machine, start_server, earlier):
     return start_server(machine, "--GpumemApp.default_limit=0.5", env=env), other
 
 
-def check_the_panel(server, kernel):
+def check_the_panel(server, kernel, actions=FIRST_ACTIONS):
     kernel.run(allocation(100))
     holder = server.holder("a.ipynb")
-    assert set(holder["actions"]) == AGENT_ACTIONS | {"restart", "stop"}
+    assert set(holder["actions"]) == actions | {"restart", "stop"}
     assert (holder["bytes"], holder["limit"]) == (100 * MIB + CONTEXT, "50%")
     assert server.act(holder, "why").json()["devices"][0]["bytes"] == holder["bytes"]
     assert server.act(holder, "free", {"all": True}).json()["held"] == holder["bytes"]
@@ -71,7 +71,7 @@ def test_another_release_is_installed_after_the_server_has_loaded_its_copy(machi
     argv = [sys.executable, "-c", f"{HIDDEN}; k.launch_new_instance()", "-f", "{connection_file}"]
     add_kernelspec(machine, "bare", argv=argv, env={"PYTHONPATH": str(other)})
     kernel = server.open("a.ipynb", "bare")
-    check_the_panel(server, kernel)
+    check_the_panel(server, kernel, FIRST_ACTIONS if other == ROOT else AGENT_ACTIONS)
     kernel.run("import sys; del sys.modules['jupyter_gpumem']")
     check_the_magics(server, kernel, other)
 
@@ -87,7 +87,7 @@ def test_the_oldest_jupyter_server_that_is_declared(machine, start_server, pytho
     server = start_server(
         machine, *options, python=python_with("oldest-server"), env=env, port=port
     )
-    check_the_panel(server, server.open("a.ipynb"))
+    check_the_panel(server, server.open("a.ipynb"), AGENT_ACTIONS)
     for action in ("restart", "stop"):
         holder = server.holder("a.ipynb")
         assert server.act(holder, action, confirmed(holder)).json()["status"] == "done"

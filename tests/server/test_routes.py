@@ -5,7 +5,7 @@ import re
 import pytest
 
 from jupyter_gpumem.server.handlers import ROUTES
-from tests.server.helpers import alive, configure, confirmed, holder_of
+from tests.server.helpers import AGENT_ACTIONS, alive, configure, confirmed, holder_of
 from tests.support import wait_for
 from tests.support.machine import Machine
 from tests.support.server import Server
@@ -27,6 +27,7 @@ EVERYTHING = {"read", "write", "execute"}
 TABLE = [
     ("GET", "snapshot", None, "read", 200),
     ("GET", "holders/{id}/why", None, "execute", 200),
+    ("GET", "holders/{id}/history", None, "execute", 200),
     ("POST", "holders/{id}/free", {}, "execute", 200),
     ("POST", "holders/{id}/limit", {"limit": "off"}, "execute", 200),
     ("POST", "holders/{id}/restart", {"pids": []}, "write", 409),
@@ -96,7 +97,7 @@ def test_no_route_is_outside_the_base_url(server):
     [
         ({"read"}, set()),
         ({"read", "write"}, {"restart", "stop"}),
-        ({"read", "execute"}, {"free", "limit", "why"}),
+        ({"read", "execute"}, AGENT_ACTIONS),
     ],
 )
 def test_the_snapshot_offers_only_what_is_permitted(server, kernel, granted, actions):

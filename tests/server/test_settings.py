@@ -91,7 +91,7 @@ def test_read_only_refuses_every_change(machine, start_server):
     server = start_server(machine, "--GpumemApp.read_only=True")
     server.start_session("a.ipynb")
     kernel, job = server.holder("a.ipynb"), holder_of(server, machine.hold(100).pid)
-    assert (kernel["actions"], job["actions"]) == (["why"], [])
+    assert (kernel["actions"], job["actions"]) == (["history", "why"], [])
     assert server.act(kernel, "why").ok
     changes = [(kernel, action) for action in ("free", "limit", "restart", "stop")]
     for holder, action in [*changes, (job, "stop")]:

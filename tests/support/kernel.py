@@ -1,6 +1,7 @@
 """Running cells in a real kernel, as a notebook does."""
 
 import ast
+import os
 import subprocess
 import sys
 import uuid
@@ -37,7 +38,8 @@ class Kernel:
         path = machine.folder / f"kernel-{uuid.uuid4()}.json"
         write_connection_file(str(path), transport="ipc", ip=str(path.with_suffix("")), key=b"key")
         command = [python, "-m", "ipykernel_launcher", "-f", str(path)]
-        env = {"PYTHONPATH": str(ROOT)} | (env or machine.env())
+        env = dict(env or machine.env())
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
         machine.spawn(command, env=env, stdout=subprocess.DEVNULL)
         return cls(path)
 

@@ -1,5 +1,6 @@
 """An IPython shell in the test's own process, with the extension and the toy framework."""
 
+import atexit
 import sys
 import types
 
@@ -64,5 +65,6 @@ def notebook(monkeypatch, tmp_path, capsys):
     book = Notebook(InteractiveShell.instance(config=config), gpu, adapter, capsys)
     book.run("%load_ext jupyter_gpumem")
     yield book
+    atexit.unregister(book.shell.atexit_operations)  # each would collect all the garbage again
     InteractiveShell.clear_instance()
     _forget_errors()
