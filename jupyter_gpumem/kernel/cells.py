@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from . import faults
 from .shell import CellResult, Shell
@@ -32,6 +34,7 @@ class Cells:
         self.ended = 0  # a count, which includes silent requests
         # Called around each of the user's cells. Their errors are recorded, and never shown.
         self.before: list[Callable[[str], None]] = []  # with the cell's text
+        self.failing: list[Callable[[], None]] = []  # before its traceback is formatted
         self.after: list[Callable[[CellResult | None], None]] = []
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         self._running: set[int] = set()  # threads: a subshell runs cells beside the main thread
@@ -44,6 +47,18 @@ class Cells:
         shell.events.register("post_execute", self._execution_ends)
         shell.events.register("pre_run_cell", lambda info: self._notify(self.before, info.raw_cell))
         shell.events.register("post_run_cell", lambda result: self._notify(self.after, result))
+        self._follow_errors(shell)
+
+    def _follow_errors(self, shell: Any) -> None:
+        """IPython has no event for this. A patch of the shell or of its class keeps working."""
+        patched = vars(shell).get("showtraceback")
+
+        def showtraceback(*args: object, **kwargs: object) -> object:
+            self._notify(self.failing)
+            show = patched or functools.partial(type(shell).showtraceback, shell)
+            return show(*args, **kwargs)
+
+        shell.showtraceback = showtraceback
 
     @property
     def busy(self) -> bool:
@@ -85,6 +100,8 @@ class Cells:
                 self._wake()
 
     def _notify(self, listeners: list[Callable[..., None]], *arguments: object) -> None:
-        for listener in list(listeners) if listeners and not _is_nested() else ():
+        # A cell's own error is shown from within the cell.
+        wanted = listeners and (listeners is self.failing or not _is_nested())
+        for listener in list(listeners) if wanted else ():
             with faults.contained("following a cell"):
                 listener(*arguments)

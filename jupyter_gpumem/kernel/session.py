@@ -60,6 +60,7 @@ class Session(compat.OldMethods):
         self._record.parked = lambda ordinal: lot.by_gpu()[ordinal] if lot else 0
         self.new_leak: Leak | None = None  # if the cell that has just ended showed one
         self.cells.before.append(self._before_cell)
+        self.cells.failing.append(self._failures.before_traceback)
         self.cells.after.append(self._after_cell)
         for framework in self._shared.frameworks:
             framework.prepare()

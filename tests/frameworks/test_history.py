@@ -11,7 +11,10 @@ pytestmark = pytest.mark.frameworks
 @pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
 def test_each_framework_has_a_history(gpu, start_kernel, python_with, framework):
     notebook = Notebook.start(gpu, start_kernel, python_with, framework, first="%gpumem growth on")
-    count = notebook.run("kept = take(0.5)\nscratch = take(0.25)\ndel scratch").count
+    cell = "kept = take(0.5)\nscratch = take(0.25)\ndel scratch"
+    if framework == "jax":  # it releases an array on another thread
+        cell += "\nwhile jax.devices()[0].memory_stats()['bytes_in_use'] > 0.6 * UNIT: pass"
+    count = notebook.run(cell).count
     notebook.run("take(64)" if framework != "jax" else "kept = kept, take(15)", fails=True)
     cells = notebook.value("[__import__('dataclasses').asdict(c) for c in gm.history().cells[-2:]]")
     assert (cells[0]["execution_count"], cells[0]["exact"]) == (count, True)

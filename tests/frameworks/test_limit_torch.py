@@ -19,7 +19,8 @@ def test_a_limit_changes_live_and_says_when_more_is_held_already(notebook):
     book.assert_capped(2 * FRACTION)
     assert book.command(f"limit {FRACTION}") == "applied"
     assert "PyTorch already holds" in book.reply
-    assert book.command("limit off") == "applied"
+    assert book.command("limit off") == ""  # with no limit, there is no state to show
+    assert book.value("gm.limit().states['PyTorch']") == "applied"
     book.assert_exceeds(2 * FRACTION)
     assert book.command("growth on") == "applied"
     assert book.command("growth off") == "not applied"

@@ -105,3 +105,14 @@ def test_more_than_the_gpu_has(notebook):
 )
 def test_no_hint(notebook, code):
     assert "gpumem:" not in notebook.run(code, fails=True)
+
+
+def test_garbage_that_is_collected_while_the_traceback_is_shown_is_the_cause(notebook, monkeypatch):
+    monkeypatch.setattr(type(notebook.shell), "showtraceback", lambda *_, **__: gc.collect())
+    gc.disable()
+    try:
+        cell = "model = take(1000)\nfor _ in range(9):\n    loop = [take(1000)]; loop += [loop]"
+        assert hint(notebook, cell) == (["4.9 GiB"], ["%gpumem free"])  # five of the six
+    finally:
+        gc.enable()
+    assert "gc.collect()" in gm.why().causes[0].message

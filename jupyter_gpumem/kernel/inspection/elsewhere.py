@@ -53,7 +53,7 @@ def search_elsewhere(search: Search, *, anything_missing: bool = True) -> None:
     if missing:
         earlier = Root("traceback", "", retained.Failure(None, None), label=EARLIER_ERRORS)
         forgotten = Root("library", "", None, label=models.FORGOTTEN_LABEL)
-        search.deadline = max(search.deadline, time.monotonic() + 0.05)
+        search.deadline = max(search.deadline, time.thread_time() + 0.05)
         for root, starts in ((earlier, tracebacks), (forgotten, layers)):
             _finish(search, search.walker.walk(root, starts))
         loose.label = CYCLES if finished else UNSEARCHED
@@ -66,7 +66,7 @@ def search_elsewhere(search: Search, *, anything_missing: bool = True) -> None:
 
 
 def _finish(search: Search, walk: Iterator[None]) -> bool:
-    return all(time.monotonic() < search.deadline for _ in walk)
+    return all(time.thread_time() < search.deadline for _ in walk)
 
 
 def _with_subclasses(bases: tuple[type, ...]) -> set[int]:
@@ -147,11 +147,11 @@ def _search_modules(
             for key, value in members.items():
                 if not key.startswith("__"):
                     search.add("library", f"{name}.{key}", value, name)
-            search.deadline = max(search.deadline, time.monotonic() + 0.05)
+            search.deadline = max(search.deadline, time.thread_time() + 0.05)
             search.run()
             unfound -= {
                 key for root in search.roots if root.kind == "library" for key in root.blocks
             }
-        if not finished or time.monotonic() > search.deadline:
+        if not finished or time.thread_time() > search.deadline:
             return not unfound
     return True

@@ -1,7 +1,8 @@
 """The facts about an out-of-memory error that only its kernel knows, taken as its cell ends.
 
 The error's own figures say how things stood when it was raised. What has gone since then, as the
-stack unwound or a trainer tidied up, was the failed call's own.
+stack unwound or a trainer tidied up, was the failed call's own. What goes after that, while IPython
+formats the traceback, was garbage: the formatting tends to set off a collection.
 """
 
 from __future__ import annotations
@@ -32,6 +33,9 @@ from .walk import Root
 
 _SECONDS, _ELSEWHERE_SECONDS = 0.15, 0.05  # of the half second that a hint may take
 _MOST_SUSPECTS = 20
+_EACH_PASS = "In a loop, run that at the start of each pass."
+
+Reading = dict[cuda.Device, dict[Framework, Counters]]
 
 
 class Failures:
@@ -40,29 +44,46 @@ class Failures:
         self.is_current = False  # no cell or command has changed the kernel since
         self._frameworks = frameworks
         self._known = id(getattr(sys, "last_value", None))  # the error must not be kept alive
+        self._shown: dict[int, Reading] = {}  # by the id of the error that was shown last
 
     def before_cell(self) -> None:
         self.is_current = False
         self._known = id(getattr(sys, "last_value", None))
 
+    def before_traceback(self) -> None:
+        error = sys.exc_info()[1]
+        is_ours = error is not None and errors.find(error, self._frameworks)
+        self._shown = {id(error): _read(self._frameworks)} if is_ours else {}
+
     def after_cell(self, context: Context, result: CellResult | None) -> None:
         error, shown = result.error_in_exec if result else None, getattr(sys, "last_value", None)
+        earlier, self._shown = self._shown.get(id(error), {}), {}
         if error is None and id(shown) != self._known:
             error = shown  # %run and %%capture show an error without failing the cell
         if error is not None and (found := errors.find(error, self._frameworks)):
-            self.latest, self.is_current = _facts(context, error, *found), True
+            self.latest, self.is_current = _facts(context, error, *found, earlier), True
+
+
+def _read(frameworks: list[Framework]) -> Reading:
+    return {device: counters_on(device, frameworks) for device in cuda.contexts()}
 
 
 def _facts(
-    context: Context, error: BaseException, framework: Framework, cause: BaseException
+    context: Context,
+    error: BaseException,
+    framework: Framework,
+    cause: BaseException,
+    earlier: Reading,
 ) -> Facts:
     said = framework.figures(cause)
-    on = {device: counters_on(device, context.frameworks) for device in cuda.contexts()}
+    on = _read(context.frameworks)
     own = {device: each[framework] for device, each in on.items() if framework in each}
     fullest = max(own, key=lambda each: own[each]["allocated"] or 0, default=None)
     device = next((each for each in own if each.ordinal == said.ordinal), fullest)
     now = own[device] if device else Counters(allocated=None, cached=None, peak=None, limit=None)
-    allocated = now["allocated"] if said.allocated is None else said.allocated
+    then = earlier.get(device, {}).get(framework, now) if device else now
+    allocated = then["allocated"] if said.allocated is None else said.allocated
+    collected = max(0, (then["allocated"] or 0) - (now["allocated"] or 0))
     needs = Needs(context.shell, error)
     facts = Facts(
         time=time.time(),
@@ -75,10 +96,13 @@ def _facts(
         requested=said.requested,
         free=said.free,
         allocated=allocated,
-        cached=now["cached"] if said.cached is None else said.cached,
+        cached=then["cached"] if said.cached is None else said.cached,
         released_since=max(
             0,
-            (allocated or 0) + (said.cached or 0) - (now["allocated"] or 0) - (now["cached"] or 0),
+            (said.allocated or 0)
+            + (said.cached or 0)
+            - (now["allocated"] or 0)
+            - (now["cached"] or 0),
         ),
         cap=now["limit"] or said.cap or (framework.own_cap(device) if device else None),
         cap_is_ours=bool(device and framework.is_capped_by_us(device, now["limit"])),
@@ -94,7 +118,9 @@ def _facts(
         with searching(context.shell, context.frameworks, _SECONDS) as search:
             why.search_everything(search, context.frameworks, _ELSEWHERE_SECONDS)
             holdings, record = Holdings(search, context.frameworks), context.shared.get(Record)
-            _Sorter(facts, search, holdings, error, needs).sort(device, framework, on[device])
+            _Sorter(facts, search, holdings, error, needs).sort(
+                device, framework, on[device], collected
+            )
         inputs = context.shell.history_manager.input_hist_parsed
         for each in facts["suspects"]:
             if each["code"] == "variables" and not each["label"].endswith(")"):
@@ -143,7 +169,11 @@ class _Sorter:
         return holding.role != "hooks" and not self._used.isdisjoint(holders)
 
     def sort(
-        self, device: cuda.Device, framework: Framework, allocators: dict[Framework, Counters]
+        self,
+        device: cuda.Device,
+        framework: Framework,
+        allocators: dict[Framework, Counters],
+        collected: int,
     ) -> None:
         facts, made, uses = self._facts, collections.Counter[str](), collections.Counter[str]()
         here = [each for each in self._holdings.all if each.ordinal == device.ordinal]
@@ -164,7 +194,13 @@ class _Sorter:
             else:
                 uses.update(by_role)
         in_use = allocators[framework]["allocated"] or 0
-        made["temporaries"] = max(0, (facts["allocated"] or 0) - in_use)
+        made["temporaries"] = max(0, (facts["allocated"] or 0) - in_use - collected)
+        if collected >= MIB and framework.keeps_pool and models.forgettable_classes():
+            forget = remedies.step(models.FORGOTTEN_PATH, code=models.FORGOTTEN_CODE)
+            self._add("library", models.FORGOTTEN_LABEL, collected, [forget], _EACH_PASS)
+        elif collected >= MIB:
+            advice = "In a loop, call gc.collect() at the start of each pass."
+            self._add("variables", elsewhere.CYCLES, collected, [remedies.step("")], advice)
         nameless = in_use - sum(each.bytes for each in here)
         if nameless >= why.FROZEN_BYTES and elsewhere.is_frozen():
             self._add("library", why.FROZEN_LABEL, nameless, [why.UNFREEZE])
@@ -188,7 +224,7 @@ class _Sorter:
             label = "objects that no variable reaches"
             advice = "If they stay, `%gpumem why` has the time to find their holder."
         elif label == models.FORGOTTEN_LABEL:
-            advice = "In a loop, run that at the start of each pass."
+            advice = _EACH_PASS
         elif holding.role == "hooks":
             advice = "The hooks will store more until they are removed."
         self._add(

@@ -32,7 +32,8 @@ class Search:
 
     def __init__(self, shell: Shell, walker: Walker, seconds: float) -> None:
         self.shell, self.walker, self.members = shell, walker, paths.Members()
-        self.deadline = time.monotonic() + seconds
+        # In CPU time, so that a busy machine gives the same answer as an idle one.
+        self.deadline = time.thread_time() + seconds
         self.roots: list[Root] = []
         self.roles: dict[Key, Role] = {}  # of the memory of models that have no path
         self.skipped: list[str] = []
@@ -59,10 +60,10 @@ class Search:
             names.append(name)
         # A model before its layers, which may be variables too.
         models_.sort(key=lambda name: -len(m.parts) if (m := self._model(variables[name])) else 0)
-        until = time.monotonic() + (self.deadline - time.monotonic()) / 4
+        until = time.thread_time() + (self.deadline - time.thread_time()) / 4
         names = first + models_ + rest
         for position, name in enumerate(names):
-            if position % 1000 == 999 and time.monotonic() > until:
+            if position % 1000 == 999 and time.thread_time() > until:
                 self.skipped += names[position:]
                 break
             self.add("variable", name, variables[name], name)
@@ -210,15 +211,15 @@ class Search:
 
     def run(self) -> None:
         """Walk what has been added, until the deadline."""
-        hurry_from = time.monotonic() + (self.deadline - time.monotonic()) / 3
+        hurry_from = time.thread_time() + (self.deadline - time.thread_time()) / 3
         while self._unsplit or self._unwalked:
             if self._unsplit:
-                self._split(*self._unsplit.popleft(), hurry=time.monotonic() > hurry_from)
+                self._split(*self._unsplit.popleft(), hurry=time.thread_time() > hurry_from)
                 continue
             root, walk = self._unwalked.popleft()
             if next(walk, self) is None:
                 self._unwalked.append((root, walk))
-            if time.monotonic() > self.deadline:
+            if time.thread_time() > self.deadline:
                 break
         self.skipped += dict.fromkeys(root.name or root.label for root, _ in self._unwalked)
         self._unwalked.clear()
