@@ -2,7 +2,7 @@
 # They need Linux, Python 3.10+, Node.js 20.19+ and a C compiler.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-JOBS ?= 2
+JOBS ?= 3
 export PATH := $(BIN):$(PATH)
 # The tests start hundreds of kernels, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

@@ -33,6 +33,8 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     capped = situation.gpu_had_room or (situation.cap_lacked > 0 and bool(from_outside))
     # Beside something larger that the user can drop, there is no telling that the step is at fault.
     wasted = max((each["bytes"] for each in causes if each not in from_outside), default=0)
+    if wasted >= situation.lacked:  # nor is a much smaller neighbour worth disturbing
+        causes = [c for c in causes if c["code"] != "others" or c["bytes"] >= wasted / 4]
     if step >= max(situation.capacity / 4, wasted, room / 2 if capped else 0):
         causes.append(inside.too_large(situation))
     causes.sort(key=lambda each: -each["bytes"])

@@ -21,6 +21,7 @@ _COLOURS = {  # as in the panel
     "tracebacks": "#d9534f",
     "outputs": "#e58a3c",
     "children": "#7fa83a",
+    "unreachable": "#55606b",
     "cache": "#b9c7d6",
 }
 

@@ -35,6 +35,7 @@ class Case:
     cells: str  # divided by "# %%". The last one runs out, and so does one marked "# %% fails".
     cause: str | None  # None for a healthy session, in which no cell fails
     says: tuple = ()  # in the hint's first line
+    never: tuple = ()  # in none of its lines
     rows: dict = field(default_factory=dict)  # of `why`, by label: the role and the MiB
     retry: str = ""  # in place of the last cell; {remedy} stands for what the hint printed
     frees: int = 0  # the MiB that the driver must get back, at least

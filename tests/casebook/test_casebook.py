@@ -100,6 +100,7 @@ def test_case(case, make_machine, start_kernel, python_with):
     assert explanation["causes"][0]["code"] == case.cause
     assert explanation["causes"][0]["message"] == hint[0]
     assert [words for words in case.says if words not in hint[0]] == []
+    assert [words for words in case.never if words in "".join(hint)] == []
     names, used = mine.kernel.value(NAMES), machine.gpus()[0]["used"]
     commands = follow(hint, mine, neighbour)
     assert used - machine.gpus()[0]["used"] >= case.frees * MIB

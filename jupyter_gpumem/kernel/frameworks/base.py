@@ -96,6 +96,7 @@ class Framework(ABC):
     libraries: tuple[str, ...] = ()
     growth_variable: GrowthVariable | None = None
     keeps_pool = False
+    counts_on_the_host = False  # reading its counters could never create a context
     copy_call: str | None = None  # gives a view a storage of its own
     defragment = ""  # the line that prevents fragmentation in a new kernel
     uncap = "%gpumem limit 100%"  # the line that lifts a cap which is not ours

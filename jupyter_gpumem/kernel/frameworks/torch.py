@@ -28,6 +28,7 @@ _NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
 class PyTorch(Framework):
     title = "PyTorch"
     package = "torch"
+    counts_on_the_host = True
     distribution = "the CUDA build of torch"
     trial = "import torch; torch.empty(1024, device='cuda')"
     copy_call = "clone()"
@@ -109,8 +110,15 @@ class PyTorch(Framework):
             self._set_fractions()
 
     def _catch_up(self) -> None:
-        if self.wanted.limit and self._started():
+        if self.wanted.limit and self._started() and not self._is_as_we_left_it():
             self._set_fractions()
+
+    def _is_as_we_left_it(self) -> bool:
+        """This runs after every cell, so it does not call the driver, which costs the GIL."""
+        getter = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        if self._makes_contexts or not (getter and self._current):
+            return False
+        return all(getter(ordinal) == fraction for ordinal, fraction in self._current.items())
 
     def _pending_reason(self) -> str:
         if self._late:

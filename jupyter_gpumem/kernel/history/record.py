@@ -35,14 +35,22 @@ class Record:
         self.parked: Callable[[int], int] = lambda _: 0  # by CUDA's number
         self._frameworks = frameworks
         self._last: Reading = {}
+        self._devices: list[cuda.Device] = []
         self._sampled: dict[DeviceKey, int] = {}
         self._started = self._ended = time.time()
         self._event: Event | None = None
 
+    def _contexts(self, frameworks: list[Framework]) -> list[cuda.Device]:
+        """A call of the driver gives up the GIL, which delays a cell's reply more than all else."""
+        settled = self._devices and all(each.has_context for each in self._devices)
+        if not (settled and all(each.counts_on_the_host for each in frameworks)):
+            self._devices = cuda.devices()
+        return [each for each in self._devices if each.has_context]
+
     def _read(self) -> Reading:
         reading: Reading = {}
         if frameworks := [each for each in self._frameworks if each.imported()]:
-            for device in cuda.contexts():
+            for device in self._contexts(frameworks):
                 found = [*counters_on(device, frameworks).values()]
                 counters = found[0] if len(found) == 1 else combined(found)
                 if counters["allocated"] is not None:

@@ -40,7 +40,9 @@ export class Marks {
   }
 
   private show(panel: NotebookPanel, cells: CellRecord[]): void {
-    this.texts = new Map(cells.map(cell => [cell.cell_id, formatMark(cell.gpus)]));
+    // Parked memory still counts as the kernel's, so that cell has nothing to tell.
+    const mark = ({ event, gpus }: CellRecord) => (event === 'park' ? '' : formatMark(gpus));
+    this.texts = new Map(cells.map(cell => [cell.cell_id, mark(cell)]));
     this.draw(panel);
   }
 
