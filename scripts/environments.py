@@ -58,8 +58,7 @@ def prepare(name: str, requirements: list[str] | None = None) -> Path:
     if not ready(name, requirements):
         print(f"Setting up {name} in {folder}", flush=True)
         _create(folder, _PYTHONS.get(name))
-        install = ["-m", "pip", "install", "--quiet", "--no-compile"]  # most is never imported
-        subprocess.run([python, *install, *wanted], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
         (folder / "requirements.txt").write_text("\n".join(wanted))
     return python
 

@@ -37,7 +37,7 @@ def install(folder):
     (wheel,) = folder.glob("dist/*.whl")
     python = folder / "venv" / "bin" / "python"
     run(sys.executable, "-m", "venv", "venv")
-    run(python, "-m", "pip", "install", "--quiet", "--no-compile", f"{wheel}[lab]")
+    run(python, "-m", "pip", "install", "--quiet", f"{wheel}[lab]")
     run(python, "-m", "pip", "install", "--quiet", "--no-deps", "--target=package", wheel)
     return python, folder / "package"
 
