@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support import ROOT
+from tests.support.server import add_kernelspec
 
 pytestmark = pytest.mark.frameworks
 
@@ -49,3 +50,12 @@ def test_the_magic_imports_nothing_and_reports_a_full_gpu(make_machine, start_ke
     assert re.search("PyTorch: could not allocate: .*out of memory", text)
     assert not kernel.value("'torch' in __import__('sys').modules")
     assert (kernel.pid, "cuInit") not in machine.trace()
+
+
+def test_a_kernel_with_only_pytorch_is_told_only_what_applies(machine, start_server, python_with):
+    add_kernelspec(machine, "torch", python_with("torch"))
+    kernel = start_server(machine).open("a.ipynb", "torch")
+    [line] = [each for each in kernel.run("%gpumem doctor").text.splitlines() if "server" in each]
+    assert line.startswith("ok")
+    assert kernel.run("%gpumem limit").text == "No limit.\n"
+    assert "rowth" not in kernel.run("%gpumem limit 0.5").text
