@@ -22,8 +22,10 @@ def test_a_limit_changes_live_and_says_when_more_is_held_already(notebook):
     assert book.command("limit off") == ""  # with no limit, there is no state to show
     assert book.value("gm.limit().states['PyTorch']") == "applied"
     book.assert_exceeds(2 * FRACTION)
-    assert book.command("growth on") == "applied"
-    assert book.command("growth off") == "not applied"
+    assert book.command("growth on") == ""  # it means nothing to PyTorch
+    assert book.value("gm.growth().states['PyTorch']") == "applied"
+    assert book.command("growth off") == ""
+    assert book.value("gm.growth().states['PyTorch']") == "not applied"
 
 
 def test_the_stricter_of_the_users_fraction_and_ours_holds_and_off_restores_theirs(notebook):
