@@ -99,6 +99,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _COMMANDS[options.command](monitor, **given)
     except ValueError as error:
         parser.error(str(error))
+    except TimeoutError as error:
+        print(f"jupyter gpumem: {error}", file=sys.stderr)
+        return kill.FAILED
     except KeyboardInterrupt:
         return kill.DONE if options.watch else kill.FAILED
     except BrokenPipeError:  # the reader has seen enough

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from .actions import waiting
-from .actions.kill import DONE, FAILED
+from .actions.kill import DONE
 from .kernel import frameworks
 from .kernel.limits.selection import Selection
 from .kernel.limits.settings import Settings
@@ -36,16 +36,8 @@ def _teller() -> Callable[[str], None]:
 def wait(monitor: Monitor, *, size: str, timeout: str | None) -> int:
     needed, seconds = parse_size(size), parse_duration(timeout)
     gpus = Selection([]).candidates(monitor.snapshot().gpus_for(os.getpid()))
-    try:
-        # The job is the next command of the shell that started us.
-        print(
-            waiting.wait(
-                monitor, needed, gpus, timeout=seconds, say=_teller(), for_pid=os.getppid()
-            )
-        )
-    except TimeoutError as error:
-        print(f"jupyter gpumem: {error}", file=sys.stderr)
-        return FAILED
+    shell = os.getppid()  # the job is its next command
+    print(waiting.wait(monitor, needed, gpus, timeout=seconds, say=_teller(), for_pid=shell))
     return DONE
 
 
@@ -70,21 +62,14 @@ def run(
         selection.use(use, gpus)
     if limit is not None:
         Settings(frameworks.create()).set_limit(limit, gpus, children=True)
-    try:
-        if wait is not None:
-            needed, seconds, allowed = (
-                parse_size(wait),
-                parse_duration(timeout),
-                selection.candidates(gpus),
-            )
-            room = waiting.wait(
-                monitor, needed, allowed, timeout=seconds, say=_teller(), on_all=is_named
-            )
-            if not is_named:
-                selection.use(room.uuid, gpus)
-    except TimeoutError as error:
-        print(f"jupyter gpumem: {error}", file=sys.stderr)
-        return FAILED
+    if wait is not None:
+        needed, seconds = parse_size(wait), parse_duration(timeout)
+        allowed = selection.candidates(gpus)
+        room = waiting.wait(
+            monitor, needed, allowed, timeout=seconds, say=_teller(), on_all=is_named
+        )
+        if not is_named:
+            selection.use(room.uuid, gpus)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

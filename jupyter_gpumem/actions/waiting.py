@@ -19,7 +19,7 @@ import psutil
 
 from ..kernel.folder import runtime_folder
 from ..kernel.protocol import Gpu
-from ..kernel.remedies import listed
+from ..kernel.remedies import listed, who_holds
 from ..kernel.sizes import format_bytes
 from ..monitor.monitor import Monitor
 from ..monitor.survey import Survey
@@ -121,8 +121,7 @@ def _check(size: int, gpus: Sequence[Gpu], *, on_all: bool) -> None:
 
 
 def _describe(gpu: Gpu, promised: int) -> str:
-    holders = sorted([*gpu.get("others", ()), *gpu.get("workers", ())], key=lambda h: -h["bytes"])
-    names = [f"{each['name']} holds {format_bytes(each['bytes'])}" for each in holders]
+    names = who_holds(gpu)
     names[:0] = [f"{format_bytes(promised)} is promised to another waiter"] * bool(promised)
     who = f" ({listed(names, most=2)})" if names else ""
     return f"GPU {gpu['index']} has {format_bytes(gpu['free'])} free{who}"

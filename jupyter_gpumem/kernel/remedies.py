@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .protocol import Button, Remedy, Step
+from .protocol import Button, Gpu, Remedy, Step
+from .sizes import format_bytes
 
 ALL = "--all"
 
@@ -54,3 +55,9 @@ def typed(remedy: Remedy) -> str:
 def listed(names: list[str], *, most: int = 8) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def who_holds(gpu: Gpu) -> list[str]:
+    """A phrase for each other holder and child process on a GPU, largest first."""
+    holders = sorted([*gpu.get("others", ()), *gpu.get("workers", ())], key=lambda h: -h["bytes"])
+    return [f"{each['name']} holds {format_bytes(each['bytes'])}" for each in holders]

@@ -11,7 +11,7 @@ from ..context import Context
 from ..inspection import elsewhere, paths, retained
 from ..inspection.meter import Meter
 from ..protocol import Parking, ReadGpus, by_key
-from ..remedies import listed
+from ..remedies import listed, who_holds
 from ..sizes import MIB, format_bytes
 from .gate import Gate
 from .lot import Lot, NoRoomError
@@ -126,9 +126,7 @@ def _shortage(error: NoRoomError, read_gpus: ReadGpus) -> str:
     gpu = by_key(read_gpus()).get(key)
     if gpu is None:
         return f"{needs}, and the GPU does not have that much free."
-    holders = sorted([*gpu.get("others", ()), *gpu.get("workers", ())], key=lambda h: -h["bytes"])
-    names = [f"{each['name']} holds {format_bytes(each['bytes'])}" for each in holders]
-    who = listed(names, most=3) or "what holds the rest cannot be seen from here"
+    who = listed(who_holds(gpu), most=3) or "what holds the rest cannot be seen from here"
     return f"{needs}, and GPU {gpu['index']} has {format_bytes(gpu['free'])} free: {who}."
 
 
