@@ -1,6 +1,8 @@
 import importlib.util
 import inspect
+import json
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from scripts import environments
-from tests.support import missing
+from tests.support import FAULT_LOG, missing
 from tests.support.kernel import Kernel
 from tests.support.machine import Machine
 from tests.support.server import Server
@@ -26,13 +28,35 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_start():
+def quick_start(fault_log):
     """Hide an optional import of jsonschema's, which is two thirds of a server's start-up."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         os.chmod(folder, 0o755)  # for servers under other accounts
         Path(folder, "rfc3987_syntax.py").write_text("raise ImportError")
         patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
         yield
+
+
+@pytest.fixture(scope="session")
+def fault_log():
+    """Where every process that the tests start writes the internal errors that it swallows."""
+    with tempfile.NamedTemporaryFile("r") as log, pytest.MonkeyPatch.context() as patch:
+        os.chmod(log.name, 0o666)  # for processes under other accounts
+        patch.setenv(FAULT_LOG, log.name)
+        yield log
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_fault(request, fault_log):
+    """A test that provokes one declares it, as in `@pytest.mark.faults("has moved")`."""
+    yield
+    expected = [pattern for mark in request.node.iter_markers("faults") for pattern in mark.args]
+    unexpected = {
+        entry["fault"]: "".join(entry["frames"])
+        for entry in map(json.loads, fault_log)
+        if not any(re.search(pattern, entry["fault"]) for pattern in expected)
+    }
+    assert not unexpected, "\n".join(f"{frames}{fault}" for fault, frames in unexpected.items())
 
 
 def _at_hand(package):

@@ -6,12 +6,14 @@ They are stored as text: an exception's frames would keep the user's tensors ali
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import traceback
 from collections.abc import Iterator
 
 from .introspect import class_name, error_text
 
+LOG = "JUPYTER_GPUMEM_FAULT_LOG"  # names a file that gets each of them with its traceback
 _KEPT = 20
 _latest: dict[str, str] = {}  # by activity, so that one in a loop does not push out the others
 
@@ -20,9 +22,14 @@ def record(activity: str, error: BaseException) -> None:
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     place = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     _latest.pop(activity, None)
-    _latest[activity] = f"{activity}: {class_name(error)}: {error_text(error)[:300]} ({place})"
+    text = f"{activity}: {class_name(error)}: {error_text(error)[:300]} ({place})"
+    _latest[activity] = text
     for oldest in list(_latest)[:-_KEPT]:
         _latest.pop(oldest, None)
+    if path := os.environ.get(LOG):
+        entry = {"fault": text, "frames": traceback.format_tb(error.__traceback__)}
+        with contextlib.suppress(OSError), open(path, "a") as log:
+            log.write(json.dumps(entry) + "\n")
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from traitlets import Any as Anything
 from traitlets import Bool, Float
 
 from ..diagnosis.latest import Diagnoses
+from ..kernel import faults
 from ..kernel.frameworks import PREALLOCATING
 from ..kernel.sizes import parse_limit
 from ..machine.readings import Problem, Viewer
@@ -113,7 +114,8 @@ class GpumemApp(ExtensionApp):
                 if self.kernels.any_local():
                     self._idle.check(await self.kernels.refresh())
                 failing = False
-            except Exception:
+            except Exception as error:
+                faults.record("following the server's kernels", error)
                 if not failing:
                     self.log.exception("Could not follow the server's kernels")
                 failing = True

@@ -20,6 +20,7 @@ from typing import Any
 
 from jupyter_core.utils import ensure_async
 
+from ..kernel import faults
 from ..kernel.folder import runtime_folder, socket_path
 from .bootstrap import Defaults, local_pid, start_agent
 from .limits import LastingLimits
@@ -107,7 +108,8 @@ class Attacher:
             if not ready.done():  # a pending kernel gets its process later
                 asyncio.wrap_future(ready).add_done_callback(self._launch_ended)
             self.of(kernel_id)
-        except Exception:  # whatever goes wrong here, the kernel starts
+        except Exception as error:  # whatever goes wrong here, the kernel starts
+            faults.record("attaching to a kernel", error)
             self._log.exception("Could not attach to kernel %s", kernel_id)
 
     def _launch_ended(self, ready: asyncio.Future[None]) -> None:

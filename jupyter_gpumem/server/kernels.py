@@ -14,6 +14,7 @@ from typing import Any
 from jupyter_core.utils import ensure_async
 
 from ..actions.policy import Access
+from ..kernel import faults
 from ..machine.readings import Problem
 from ..monitor.monitor import Monitor
 from ..monitor.registry import Kernel, Publisher
@@ -127,7 +128,8 @@ class ManagedKernels:
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._arrival(future).wait(), patience)
             snapshot = future.result() if future.done() else self.monitor.last(stale=True)
-        except Exception:
+        except Exception as error:
+            faults.record("taking a snapshot", error)
             if not self._failing:
                 self._log.exception("Could not take a snapshot of the GPUs")
             self._failing = True

@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MIB = 1 << 20
 GIB = 1 << 30
 CONTEXT = 300 * MIB  # on the simulator
+FAULT_LOG = "JUPYTER_GPUMEM_FAULT_LOG"
 
 
 def wait_for(condition, seconds=30):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from . import ROOT
+from . import FAULT_LOG, ROOT
 
 GPUSIM = [sys.executable, str(ROOT / "tests" / "gpusim" / "gpusim")]
 _MARK = "GPUMEM_TEST_MACHINE"
@@ -42,6 +42,7 @@ class Machine:
         self._base = {k: v for k, v in os.environ.items() if not k.startswith(inherited)} | {
             _MARK: uuid.uuid4().hex,
             "JUPYTER_GPUMEM_RUNTIME_DIR": str(self.folder / "run"),
+            FAULT_LOG: os.environ.get(FAULT_LOG, ""),
             "JUPYTER_CONFIG_DIR": str(self.folder / "config"),
             "JUPYTER_DATA_DIR": str(self.folder / "data"),
             "JUPYTER_RUNTIME_DIR": str(self.folder / "runtime"),

@@ -1,9 +1,13 @@
 """Errors of our own stay out of the user's cells, and can still be found."""
 
+import pytest
+
 from jupyter_gpumem import doctor
 from jupyter_gpumem.kernel import faults
 from jupyter_gpumem.notebook import local
 from tests.support import MIB
+
+pytestmark = pytest.mark.faults("the private API has moved")
 
 
 def moved(*_, **__):
