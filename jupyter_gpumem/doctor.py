@@ -158,6 +158,9 @@ def _frameworks(
             yield Finding(PROBLEM, title, message, fix)
         else:
             yield Finding(OK, title, f"built for CUDA {build.cuda or ''}".strip())
+        version = installed.get(framework.package)
+        for limitation in framework.limitations(version) if version else ():
+            yield Finding(NOTE, f"{title} {version}", limitation)
         if allocate:
             failure = _failure_to_allocate(framework)
             fix = f"mend the findings above, free some GPU memory, or reinstall {install}"

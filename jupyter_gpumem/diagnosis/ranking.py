@@ -22,6 +22,8 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     elsewhere = outside.wrong_gpu(situation, gpu) if gpu and not situation.gpu_had_room else None
     if situation.can_never_fit:
         return [inside.too_large(situation), *([elsewhere] if elsewhere else [])]
+    if situation.gpu_had_room and not (situation.requested or facts["fixed_at_start"]):
+        return []  # the driver refused something else, such as pinning RAM
     candidates = list(inside.suspects(situation))
     if gpu and not situation.gpu_had_room:
         found = outside.causes(situation, gpu, neighbours)

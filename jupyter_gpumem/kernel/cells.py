@@ -7,12 +7,12 @@ import functools
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 from . import faults
-from .shell import CellResult, Shell
+from .shell import CellInfo, CellResult, Shell
 
 
 def _called_from(*functions: str) -> bool:
@@ -27,6 +27,12 @@ def _is_nested() -> bool:
     return _called_from("run_ast_nodes", "handle_msg")
 
 
+def _notify(listeners: Iterable[Callable[..., None]], *arguments: object) -> None:
+    for listener in list(listeners):
+        with faults.contained("following a cell"):
+            listener(*arguments)
+
+
 class Cells:
     def __init__(self) -> None:
         self.shell: Shell | None = None
@@ -36,6 +42,7 @@ class Cells:
         self.before: list[Callable[[str], None]] = []  # with the cell's text
         self.failing: list[Callable[[], None]] = []  # before its traceback is formatted
         self.after: list[Callable[[CellResult | None], None]] = []
+        self.executed: list[Callable[[], None]] = []  # also after a request that is no cell
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         self._running: set[int] = set()  # threads: a subshell runs cells beside the main thread
 
@@ -45,16 +52,28 @@ class Cells:
             self._running.add(threading.get_ident())
         shell.events.register("pre_execute", self._execution_starts)
         shell.events.register("post_execute", self._execution_ends)
-        shell.events.register("pre_run_cell", lambda info: self._notify(self.before, info.raw_cell))
-        shell.events.register("post_run_cell", lambda result: self._notify(self.after, result))
+        shell.events.register("pre_run_cell", self._cell_starts)
+        shell.events.register("post_run_cell", self._cell_ends)
         self._follow_errors(shell)
+
+    # An editor's request for completions or for its variable view is not silent, and IPython
+    # announces it as a cell. It differs only in that it stays out of the history.
+
+    def _cell_starts(self, info: CellInfo) -> None:
+        if info.store_history and not _is_nested():
+            _notify(self.before, info.raw_cell)
+
+    def _cell_ends(self, result: CellResult | None) -> None:
+        if (result is None or result.info.store_history) and not _is_nested():
+            self.idle_since = time.time()
+            _notify(self.after, result)
 
     def _follow_errors(self, shell: Any) -> None:
         """IPython has no event for this. A patch of the shell or of its class keeps working."""
         patched = vars(shell).get("showtraceback")
 
         def showtraceback(*args: object, **kwargs: object) -> object:
-            self._notify(self.failing)
+            _notify(self.failing)
             show = patched or functools.partial(type(shell).showtraceback, shell)
             return show(*args, **kwargs)
 
@@ -93,15 +112,8 @@ class Cells:
     def _execution_ends(self) -> None:
         if not _is_nested():
             self.ended += 1
-            self.idle_since = time.time()
+            _notify(self.executed)
             self._running.discard(threading.get_ident())
             # Not at once: the kernel holds the cell's result and error until it has replied.
             if self._jobs:
                 self._wake()
-
-    def _notify(self, listeners: list[Callable[..., None]], *arguments: object) -> None:
-        # A cell's own error is shown from within the cell.
-        wanted = listeners and (listeners is self.failing or not _is_nested())
-        for listener in list(listeners) if wanted else ():
-            with faults.contained("following a cell"):
-                listener(*arguments)

@@ -18,6 +18,10 @@ _KEPT = 20
 _latest: dict[str, str] = {}  # by activity, so that one in a loop does not push out the others
 
 
+class CannotInspectError(Exception):
+    """A known limit, and no fault. The message says why some memory cannot be looked at."""
+
+
 def record(activity: str, error: BaseException) -> None:
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     place = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
@@ -39,6 +43,14 @@ def contained(activity: str) -> Iterator[None]:
         yield
     except Exception as error:
         record(activity, error)
+
+
+def reason(activity: str, error: Exception) -> str:
+    """Why something could not be inspected. An error that is no known limit is recorded."""
+    if isinstance(error, CannotInspectError):
+        return str(error)
+    record(activity, error)
+    return "an internal error, which `%gpumem doctor` shows"
 
 
 def latest() -> list[str]:

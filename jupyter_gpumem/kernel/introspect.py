@@ -6,7 +6,9 @@ metaclass. These functions go through the built-in types' own descriptors instea
 
 from __future__ import annotations
 
+import linecache
 import sys
+import traceback
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -49,6 +51,18 @@ def class_name(value: object) -> str:
 
 def error_text(error: BaseException) -> str:
     return " ".join(each for each in read(BaseException, "args", error) if type(each) is str)
+
+
+def failed_call(error: BaseException) -> str:
+    """The source of the expression that raised an error; before Python 3.11, of its line."""
+    frames = traceback.extract_tb(read(BaseException, "__traceback__", error), limit=-1)
+    if not frames:
+        return ""
+    file, first = frames[0].filename, frames[0].lineno or 0
+    last = getattr(frames[0], "end_lineno", None) or first
+    lines = [linecache.getline(file, number).encode() for number in range(first, last + 1)]
+    lines[-1] = lines[-1][: getattr(frames[0], "end_colno", None)]
+    return b"".join(lines)[getattr(frames[0], "colno", None) :].decode(errors="replace")
 
 
 def package(cls: type) -> str:

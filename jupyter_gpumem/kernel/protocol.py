@@ -54,6 +54,7 @@ CauseCode = Literal[
     "unseen",
     "wrong-gpu",
 ]
+Resource = Literal["gpu", "ram", "pinned ram"]
 Event = Literal["out of memory", "free", "park"]
 DeviceKey = NewType("DeviceKey", str)
 

@@ -59,6 +59,8 @@ class Session(compat.OldMethods):
         lot = self._shared.get(Lot)
         self._record.parked = lambda ordinal: lot.by_gpu()[ordinal] if lot else 0
         self.new_leak: Leak | None = None  # if the cell that has just ended showed one
+        self.notices: list[str] = []  # to show under that cell
+        self.cells.executed.append(self._after_execution)
         self.cells.before.append(self._before_cell)
         self.cells.failing.append(self._failures.before_traceback)
         self.cells.after.append(self._after_cell)
@@ -75,17 +77,20 @@ class Session(compat.OldMethods):
         return str(self._agent.path) if self._agent else None
 
     def _before_cell(self, _text: str) -> None:
-        self.new_leak = None
+        self.new_leak, self.notices = None, []
         self._failures.before_cell()
         self._record.begin()
 
-    def _after_cell(self, result: CellResult | None) -> None:
+    def _after_execution(self) -> None:
         for framework in self._shared.frameworks:
-            framework.after_cell()
-        self._shared.get(Settings).after_cell()
+            self.notices += framework.after_cell()
+
+    def _after_cell(self, result: CellResult | None) -> None:
         context = Context(self._shared, list, self.cells)
         try:
-            _without_frames("the diagnosis", lambda: self._failures.after_cell(context, result))
+            self.notices += _without_frames(
+                "the diagnosis", lambda: self._failures.after_cell(context, result)
+            )
             if self._failures.is_current:
                 self._record.mark("out of memory")
             if result and result.info.raw_cell.strip():

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 
-class _CellInfo(Protocol):
+class CellInfo(Protocol):
     raw_cell: str
+    store_history: bool
 
 
 class CellResult(Protocol):
-    info: _CellInfo
+    info: CellInfo
     execution_count: int | None
     success: bool
     result: object
@@ -38,6 +39,7 @@ class Shell(Protocol):
     user_global_ns: dict[str, object]
     user_ns_hidden: dict[str, object]
     last_execution_result: CellResult | None
+    execution_count: int
     displayhook: object
     compile: object
     events: _Events

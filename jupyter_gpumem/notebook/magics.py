@@ -98,10 +98,11 @@ class GpumemMagics(Magics):
             from .hints import hint
 
             print(hint(facts))
-        if (leak := getattr(self._session, "new_leak", None)) and self.hints:
+        leak, notices = (getattr(self._session, name, None) for name in ("new_leak", "notices"))
+        for line in [*(notices or ()), *([leak["message"]] if leak else ())] if self.hints else ():
             from ..render.text import printable
 
-            print(printable(f"gpumem: {leak['message']}"))
+            print(printable(f"gpumem: {line}"))
 
 
 def load(shell: InteractiveShell) -> None:

@@ -107,5 +107,5 @@ class Adapter(Framework):
         if array.storage in self.gpu.storages:  # and not an earlier test's garbage
             yield Block(0, id(array.storage), array.storage.size, array.size)
 
-    def is_out_of_memory(self, error):
-        return isinstance(error, OutOfMemoryError)
+    def exhausted(self, error):
+        return "gpu" if isinstance(error, OutOfMemoryError) else None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .. import cuda, faults
 from ..introspect import error_text
-from ..protocol import Counters, FrameworkState, Role, State
+from ..protocol import Counters, FrameworkState, Resource, Role, State
 from ..sizes import Limit
 from .imports import after_import
 from .tracing import Tracer
@@ -74,6 +74,11 @@ def size_in(text: str, pattern: str) -> int | None:
     return int(float(match[1].replace(",", "")) * 1024 ** " KMGT".index(match[2] or " "))
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and the minor number."""
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
 class Build(NamedTuple):
     gpu: bool
     cuda: str | None = None  # the version that it was built for, where it says
@@ -127,6 +132,10 @@ class Framework(ABC):
         version = min((match[1] for match in named if match), default=None)
         return Build(bool(version), version)
 
+    def limitations(self, version: str) -> list[str]:
+        """What this package cannot do with a release of the framework."""
+        return []
+
     def imported(self) -> bool:
         spec = getattr(sys.modules.get(self.package), "__spec__", None)
         return spec is not None and not getattr(spec, "_initializing", False)
@@ -135,8 +144,20 @@ class Framework(ABC):
         """Whether the framework has set up its GPU allocator."""
         return self.imported() and self._started()
 
-    def prepare(self) -> None:  # noqa: B027 (optional)
-        """Arrange what reading the counters needs. It is called once, when the session begins."""
+    def prepare(self) -> None:
+        """Called once, when the session begins."""
+        if self.imported():
+            self._observe()
+        else:
+            after_import(self.package, self._observe_import)
+
+    def _observe_import(self) -> None:
+        self._importing = True
+        self._observe()
+        self._importing = False
+
+    def _observe(self) -> None:  # noqa: B027 (optional)
+        """Begin to follow what the framework keeps no record of. It must not raise."""
 
     def forget_devices(self) -> None:  # noqa: B027 (optional)
         """The choice of GPUs has changed before CUDA's start. Drop what was cached about them."""
@@ -177,18 +198,20 @@ class Framework(ABC):
             faults.record(f"applying a setting to {self.title}", error)
             self._failure = f"this {self.title} did not take the setting: {error!r}"
 
-    def after_cell(self) -> None:
-        """Catch up with what no hook saw."""
+    def after_cell(self) -> list[str]:
+        """Catch up with what no hook saw. Return what the user must be told of it."""
         if self._failure or not self.imported():
-            return
+            return []
         if self._hooked:
             with self._guarded():
-                self._catch_up()
+                return self._catch_up() or []
         elif self._watching:  # another import hook came before ours
             self._configure()
+        return []
 
-    def _catch_up(self) -> None:  # noqa: B027 (optional)
+    def _catch_up(self) -> list[str] | None:
         """Notice what a cell did behind our hooks."""
+        return None
 
     def state(self) -> FrameworkState:
         """Whether the limit holds. Safe on any thread."""
@@ -270,6 +293,10 @@ class Framework(ABC):
         """`blocks`, which an adapter can make faster for many arrays."""
         return lambda array: list(self.blocks(array))
 
+    def witness(self, array: object) -> object:
+        """What a weak reference can follow to tell that an array's memory is still the same."""
+        return array
+
     def has_graph(self, array: object) -> bool:
         return False
 
@@ -305,4 +332,5 @@ class Framework(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def is_out_of_memory(self, error: BaseException) -> bool: ...
+    def exhausted(self, error: BaseException) -> Resource | None:
+        """Which memory ran out, if the error is this framework's word for that."""

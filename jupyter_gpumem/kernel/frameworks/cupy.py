@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from .. import cuda, faults
 from ..introspect import inherited
-from ..protocol import Counters
+from ..protocol import Counters, Resource
 from ..threads import start_thread
 from .base import Block, Build, Framework
 
@@ -130,5 +130,5 @@ class CuPy(Framework):
         viewed = inherited(self.module.ndarray, "nbytes", array)
         yield Block(memory.device_id, memory.ptr, memory.size, viewed)
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, self.module.cuda.memory.OutOfMemoryError)
+    def exhausted(self, error: BaseException) -> Resource | None:
+        return "gpu" if isinstance(error, self.module.cuda.memory.OutOfMemoryError) else None

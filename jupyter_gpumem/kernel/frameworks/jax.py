@@ -15,7 +15,8 @@ from typing import Any
 from .. import cuda
 from ..environment import Override
 from ..introspect import error_text
-from ..protocol import Counters, State
+from ..protocol import Counters, Resource, State
+from . import xla
 from .base import Block, GrowthVariable, first_match
 from .fixed import FixedAtStart
 from .tracing import JaxTracer
@@ -156,7 +157,7 @@ class Jax(FixedAtStart):
                 size = shard.on_device_size_in_bytes()
                 yield Block(gpu.local_hardware_id, shard.unsafe_buffer_pointer(), size, size)
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
+    def exhausted(self, error: BaseException) -> Resource | None:
         # The same failure comes as a JaxRuntimeError or, from some paths, as a ValueError.
         text = error_text(error) if isinstance(error, (RuntimeError, ValueError)) else ""
-        return "RESOURCE_EXHAUSTED" in text and "memory" in text.lower()
+        return xla.exhausted(text) if "RESOURCE_EXHAUSTED" in text else None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from .. import introspect
 from . import autograd
-from .torch_tensors import sparse_parts
+from .torch_tensors import has_memory, is_leaf_reader, plain_parts
 
 EXPORTED = "exported by DLPack, or held by compiled code"
 ALIASED = "also reached through DLPack or __cuda_array_interface__"
@@ -121,8 +121,8 @@ def _storages(torch: Any, objects: list[Any]) -> tuple[dict[int, Any], set[int]]
 
     A DLPack export shows only as such a reference.
     """
-    cls, strided = torch.Tensor, torch.strided
-    is_cuda, layout = (introspect.descriptor(cls, name).__get__ for name in ("is_cuda", "layout"))
+    cls, is_leaf = torch.Tensor, is_leaf_reader(torch)
+    is_cuda = introspect.descriptor(cls, "is_cuda").__get__
     storage_of, use_count = (
         introspect.descriptor(cls, name) for name in ("untyped_storage", "_use_count")
     )
@@ -134,31 +134,35 @@ def _storages(torch: Any, objects: list[Any]) -> tuple[dict[int, Any], set[int]]
     pending, explained = list(tensors.values()), collections.Counter[int]()
     nodes: dict[int, object] = {}
     for tensor in pending:
-        for held in _held_by(cls, tensor, nodes):
+        for held in _held_by(torch, tensor, nodes, is_leaf=is_leaf(tensor)):
             explained[id(held)] += 1
             if id(held) not in tensors:
                 tensors[id(held)] = held
                 pending.append(held)
     exported = set()
     for tensor in filter(is_cuda, pending):
-        for part in (tensor,) if layout(tensor) is strided else sparse_parts(cls, tensor):
-            storage = storage_of(part)
-            if type(part) is cls or storage.device.type == "cuda":  # a FakeTensor only pretends
+        for part in plain_parts(torch, tensor):
+            if type(part) is cls or has_memory(torch, part):
+                storage = storage_of(part)
                 storages[storage._cdata] = storage
                 if use_count(part) > 1 + explained.get(id(part), 0):
                     exported.add(storage._cdata)
     return storages, exported
 
 
-def _held_by(cls: type, tensor: Any, nodes: dict[int, object]) -> Iterator[object]:
+def _held_by(
+    torch: Any, tensor: Any, nodes: dict[int, object], *, is_leaf: bool
+) -> Iterator[object]:
     """Each reference to another tensor that this one has in C++."""
-    native = sys.modules["torch"]._C._TensorBase
+    native, functorch = torch._C._TensorBase, torch._C._functorch
+    if functorch.is_functorch_wrapped_tensor(tensor):
+        yield functorch.get_unwrapped(tensor)
+        return
     if (base := native._base.__get__(tensor)) is not None:
         yield base
-    is_leaf = native.is_leaf.__get__(tensor)
-    has_gradient = is_leaf or native.retains_grad.__get__(tensor)
+    has_gradient = (is_leaf and base is None) or native.retains_grad.__get__(tensor)
     if has_gradient and (gradient := native.grad.__get__(tensor)) is not None:
         yield gradient
     if not is_leaf:
         kept = autograd.kept_by(tensor, nodes)
-        yield from (each for each in kept if introspect.is_subclass(type(each), (cls,)))
+        yield from (each for each in kept if introspect.is_subclass(type(each), (torch.Tensor,)))

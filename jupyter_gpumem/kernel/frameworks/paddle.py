@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import cuda
 from ..introspect import error_text
-from ..protocol import Counters, State
+from ..protocol import Counters, Resource, State
 from ..sizes import MIB
 from .base import Block, Build, first_match
 from .fixed import FixedAtStart
@@ -104,5 +104,6 @@ class Paddle(FixedAtStart):
                 None if is_leaf else "activations",
             )
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError) and "Out of memory error on GPU" in error_text(error)
+    def exhausted(self, error: BaseException) -> Resource | None:
+        text = error_text(error) if isinstance(error, MemoryError) else ""
+        return "gpu" if "Out of memory error on GPU" in text else None

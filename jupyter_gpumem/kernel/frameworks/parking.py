@@ -192,7 +192,7 @@ class Mover:
                 try:
                     fresh.update((slot, make(slot.bytes, device=device)) for slot in group)
                 except RuntimeError as error:
-                    if self._adapter.is_out_of_memory(error):
+                    if self._adapter.exhausted(error) == "gpu":
                         raise MemoryError(ordinal) from None
                     raise
         if self._adapter.tracer.is_on:

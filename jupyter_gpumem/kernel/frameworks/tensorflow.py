@@ -7,6 +7,7 @@ It is the fallback for a TensorFlow whose private parts have moved.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -20,8 +21,9 @@ from typing import Any
 
 from .. import cuda, faults
 from ..introspect import inherited
-from ..protocol import Counters, State
+from ..protocol import Counters, FrameworkState, Resource, State
 from ..sizes import MIB, Limit
+from . import xla
 from .base import Block, Build, Figures, GrowthVariable, first_match, size_in
 from .fixed import FixedAtStart
 
@@ -49,6 +51,8 @@ class TensorFlow(FixedAtStart):
         self._public_route = False
         self._logical: dict[int, tuple[Any, Any]] = {}  # its logical devices: ours, and the user's
         self._made_devices = False  # in a way of which TensorFlow keeps no record
+        self._may_have_started = False  # before this package was loaded, beside PyTorch
+        self._is_observed = False
         self._caps: dict[int, int] = {}  # by ordinal, as of the last config before the start
 
     def build(self, folder: Path, distributions: Collection[str]) -> Build:
@@ -84,15 +88,23 @@ class TensorFlow(FixedAtStart):
             pass
         return bool(cuda.contexts())
 
-    def _hook(self) -> None:
-        if not self._importing:
-            # tf.test.gpu_device_name() may have run, whose only trace is a context on each GPU.
+    def _observe(self) -> None:
+        if self._is_observed:
+            return
+        self._is_observed = True
+        # tf.test.gpu_device_name() may have run, whose only trace is a context on each GPU.
+        devices = [] if self._importing else cuda.devices()
+        if devices and all(device.has_context for device in devices):
             torch = sys.modules.get("torch.cuda")
-            self._made_devices = bool(cuda.contexts()) and not (torch and torch.is_initialized())
+            self._may_have_started = bool(torch and torch.is_initialized())
+            self._made_devices = not self._may_have_started
         with faults.contained("hooking TensorFlow's list of devices"):
             self._hook_listing()
         with faults.contained("hooking TensorFlow's Server"):
             self._hook_server()
+
+    def _hook(self) -> None:
+        self._observe()
         try:
             self._hook_runtime()
         except (KeyError, AttributeError) as error:
@@ -182,6 +194,16 @@ class TensorFlow(FixedAtStart):
             if config.get_logical_device_configuration(gpu) != ours:
                 self._failure = "your own logical devices took the place of ours"
 
+    def state(self) -> FrameworkState:
+        found = super().state()
+        if self._may_have_started and self.wanted.limit and found["state"] != "not applied":
+            found["state"] = "needs restart"
+            found["reason"] = (
+                "TensorFlow may have made its devices before gpumem was loaded, and does not say; "
+                "restart and run this first"
+            )
+        return found
+
     def _pending_reason(self) -> str:
         if self._public_route:
             return "set as a logical device, which a Session with its own config ignores"
@@ -251,7 +273,7 @@ class TensorFlow(FixedAtStart):
 
     def _address(self, tensor: Any) -> int | None:
         """The buffer's address, which only DLPack shows, and not for every type."""
-        with faults.contained("reading a TensorFlow tensor's address"):
+        with contextlib.suppress(self.module.errors.OpError):
             capsule = self.module.experimental.dlpack.to_dlpack(tensor)
             signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
             unwrap = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -266,11 +288,22 @@ class TensorFlow(FixedAtStart):
         count = math.prod(int(each) for each in match[1].split(",") if each)
         return Figures(count * self.module.as_dtype(match[2]).size)
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
+    def exhausted(self, error: BaseException) -> Resource | None:
         errors = self.module.errors
+        if not isinstance(error, (errors.InternalError, errors.ResourceExhaustedError)):
+            return None
+        text = inherited(errors.OpError, "message", error)
         if isinstance(error, errors.InternalError):  # a copy to the GPU that found no room
-            return "Dst tensor is not initialized" in inherited(errors.OpError, "message", error)
-        return isinstance(error, errors.ResourceExhaustedError)
+            return "gpu" if "Dst tensor is not initialized" in text else None
+        if found := xla.exhausted(text):
+            return found
+        if allocator := re.search(r"by allocator (\w+)", text):
+            return "gpu" if allocator[1].upper().startswith("GPU") else "ram"
+        if "MemoryError" in text:  # from Python code in an input pipeline
+            return "ram"
+        if re.search("OOM when allocating|failed to allocate memory", text):
+            return "ram" if "device:CPU" in text or not cuda.contexts() else "gpu"
+        return None  # a full disk, or too many open files
 
 
 def _cap(options: Any, limit: Limit, fraction: float) -> dict[int, int]:

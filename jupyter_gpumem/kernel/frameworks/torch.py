@@ -14,15 +14,24 @@ from pathlib import Path
 from typing import Any
 
 from .. import cuda, faults
-from ..introspect import error_text, inherited
-from ..protocol import Counters, State
+from ..introspect import error_text, failed_call, inherited
+from ..protocol import Counters, Resource, State
+from ..sizes import format_bytes
 from . import autograd, torch_tensors
-from .base import Block, Build, Figures, Framework, Segment, first_match, size_in
+from .base import Block, Build, Figures, Framework, Segment, first_match, release_of, size_in
 from .imports import after_import
 from .torch_pools import CustomPools
 from .tracing import TorchTracer
 
 _NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
+_PINNING = r"pin_memory|cudaHostRegister|(?s:cpu.*non_blocking *= *True)"
+# By the first release that is free of it.
+_LIMITATIONS = {
+    (2, 4): "it is older than the oldest tested release, 2.4, and `trace` does not work",
+    (2, 6): "a limit replaces a fraction that you set before gpumem was loaded",
+    (2, 10): "a limit holds on a second GPU only after the first cell that uses that GPU",
+    (2, 12): "it cannot park",
+}
 
 
 class PyTorch(Framework):
@@ -41,6 +50,8 @@ class PyTorch(Framework):
         self._current: dict[int, float] = {}  # and the one that we last left in force
         self._late = False
         self._makes_contexts = False
+        self._missed_a_fraction = False  # the user may have set one that this release cannot tell
+        self._covers_all = False  # each visible GPU has been given its fraction
         self._pools = CustomPools()
         self.tracer: TorchTracer = TorchTracer(self.imported, self.memory_snapshot)
         self._last: dict[int, Counters] = {}  # by ordinal, for when they cannot be read
@@ -53,20 +64,23 @@ class PyTorch(Framework):
     def _built_for_rocm(self) -> bool:
         return bool(getattr(getattr(self.module, "version", None), "hip", None))
 
-    def prepare(self) -> None:
-        if self.imported():
-            self._follow_pools()
-        else:
-            after_import(self.package, self._follow_pools)
+    def limitations(self, version: str) -> list[str]:
+        return [text for fixed_in, text in _LIMITATIONS.items() if release_of(version) < fixed_in]
+
+    def _observe(self) -> None:
+        self._follow_pools()
+        if not hasattr(self.module.cuda, "get_per_process_memory_fraction"):
+            self._missed_a_fraction = self._started()
+            self._configure()  # whose hook is then the only way to know the user's own fraction
 
     def _follow_pools(self) -> None:
         with faults.contained("following PyTorch's memory pools"):
             self._pools.hook(self.module.cuda.memory, started=self._started())
 
-    def after_cell(self) -> None:
-        super().after_cell()
+    def after_cell(self) -> list[str]:
         for device in cuda.contexts() if self._pools.exist else ():
             self.counters(device)  # which the agent cannot read for itself
+        return super().after_cell()
 
     def forget_devices(self) -> None:
         # PyTorch 2.1 to 2.3 cache the count, and their start then fails an assertion.
@@ -80,8 +94,8 @@ class PyTorch(Framework):
         gpu = self.module.cuda
         self._set_fraction = gpu.set_per_process_memory_fraction
         # These make a GPU current, and so create a context on it, to set its fraction.
-        release = [int(part) for part in re.findall(r"\d+", self.module.__version__)[:2]]
-        self._makes_contexts = release < [2, 10] or self._backend() == "cudaMallocAsync"
+        release = release_of(self.module.__version__)
+        self._makes_contexts = release < (2, 10) or self._backend() == "cudaMallocAsync"
 
         @functools.wraps(self._set_fraction)
         def set_fraction(fraction: float, device: Any = None) -> None:
@@ -109,15 +123,24 @@ class PyTorch(Framework):
         if self._started():
             self._set_fractions()
 
-    def _catch_up(self) -> None:
-        if self.wanted.limit and self._started() and not self._is_as_we_left_it():
-            self._set_fractions()
+    def _catch_up(self) -> list[str]:
+        if not (self.wanted.limit and self._started()) or self._is_as_we_left_it():
+            return []
+        late = [device for device in cuda.contexts() if device.ordinal not in self._current]
+        self._set_fractions()
+        return [
+            f"the limit did not hold on cuda:{device.ordinal} in this cell, the first to use it, "
+            f"and PyTorch took {format_bytes(taken)} there. It holds from now on."
+            for device in late
+            if (taken := self.module.cuda.max_memory_reserved(device.ordinal))
+            > self.wanted.limit.bytes_of(device.total)
+        ]
 
     def _is_as_we_left_it(self) -> bool:
         """This runs after every cell, so it does not call the driver, which costs the GIL."""
-        getter = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
-        if self._makes_contexts or not (getter and self._current):
-            return False
+        if not self._covers_all or self._makes_contexts:
+            return self._covers_all
+        getter = self.module.cuda.get_per_process_memory_fraction
         return all(getter(ordinal) == fraction for ordinal, fraction in self._current.items())
 
     def _pending_reason(self) -> str:
@@ -130,20 +153,32 @@ class PyTorch(Framework):
     def _state_once_started(self) -> tuple[State, str]:
         if self.wanted.limit and self._late and not self._current:
             return "pending", self._pending_reason()
-        if self.wanted.limit and len(self._current) < len(cuda.devices()):
-            return "applied", "in force on the GPUs in use, and on another after its first cell"
+        uncapped = [each for each in cuda.devices() if each.ordinal not in self._current]
+        if self.wanted.limit and uncapped:
+            in_use = [each for each in uncapped if each.has_context]
+            names = ", ".join(f"cuda:{each.ordinal}" for each in in_use or uncapped)
+            return "not applied" if in_use else "pending", (
+                f"in force on the other GPUs, but on {names} only after the first cell that "
+                "uses it, since this PyTorch cannot cap a GPU before then"
+            )
+        if self.wanted.limit and self._missed_a_fraction:
+            return "applied", "in force now, in place of any fraction that you set earlier"
         return super()._state_once_started()
 
     def _set_fractions(self, *, starting: bool = False) -> None:
         if self.wanted.limit is None and not self._current:
             return
-        gpu = self.module.cuda
-        for device in cuda.devices():
+        gpu, devices = self.module.cuda, cuda.devices()
+        for device in devices:
             if not self._makes_contexts:
                 self._set_stricter(device)
-            elif device.has_context or (starting and device.ordinal == gpu.current_device()):
+            elif device.has_context:
                 with gpu.device(device.ordinal):
                     self._set_stricter(device)
+            elif starting and device.ordinal == gpu.current_device():
+                with contextlib.suppress(RuntimeError):  # it is full, and the user wants another
+                    self._set_stricter(device)
+        self._covers_all = len(self._current) == len(devices)
 
     def _set_stricter(self, device: cuda.Device) -> None:
         """Put the stricter of our limit and the user's own fraction in force."""
@@ -214,8 +249,14 @@ class PyTorch(Framework):
     def block_reader(self) -> Callable[[object], list[Block]]:
         return torch_tensors.block_reader(self.module)
 
+    def witness(self, array: object) -> object:
+        """The storage: `swap_tensors`, and so `Module.to`, refuses a weakly referenced tensor."""
+        with self.inspecting():
+            parts = torch_tensors.plain_parts(self.module, array)
+            return inherited(self.module.Tensor, "untyped_storage", parts[0])() if parts else array
+
     def has_graph(self, array: object) -> bool:
-        return not inherited(self.module.Tensor, "is_leaf", array)
+        return not torch_tensors.is_leaf_reader(self.module)(array)
 
     def can_detach(self, array: object) -> bool:
         return not inherited(self.module.Tensor, "_is_view", array)()
@@ -263,12 +304,16 @@ class PyTorch(Framework):
             cap=size_in(text, "{} allowed"),
         )
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
+    def exhausted(self, error: BaseException) -> Resource | None:
         if isinstance(error, self.module.cuda.OutOfMemoryError):
-            return True
-        # What a full GPU gives when not even the context or a library's handle fits.
-        signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+            return "gpu"
         text = error_text(error) if isinstance(error, RuntimeError) else ""
+        if "DefaultCPUAllocator: can't allocate memory" in text:
+            return "ram"
+        # This is what a full GPU gives when not even a context fits, and what pinning gives.
+        if "CUDA error: out of memory" in text:
+            call = "pin_memory" if "in pin memory thread" in text else failed_call(error)
+            return "pinned ram" if cuda.contexts() and re.search(_PINNING, call) else "gpu"
         # On MIG and Jetson the allocator asks NVML for its message, and fails (pytorch#112377).
-        in_allocator = "Allocator" in text or ".cpp" not in text
-        return any(sign in text for sign in signs) or (_NVML_ASSERTION in text and in_allocator)
+        in_allocator = _NVML_ASSERTION in text and ("Allocator" in text or ".cpp" not in text)
+        return "gpu" if in_allocator or "CUBLAS_STATUS_ALLOC_FAILED" in text else None

@@ -5,19 +5,32 @@ from __future__ import annotations
 from .. import faults
 from ..frameworks.base import Framework
 from ..frameworks.fixed import FixedAtStart
-from ..protocol import Shortage
+from ..protocol import Resource, Shortage
 from . import retained
+
+_ON_THE_HOST: dict[Resource, str] = {
+    "ram": "the machine's RAM ran out, not the GPU's memory. Freeing the GPU will not help.",
+    "pinned ram": (
+        "RAM could not be pinned, as is common on WSL2; the GPU's memory did not run out. "
+        "Copy without pinning, as with `pin_memory=False`."
+    ),
+}
 
 
 def find(
-    error: BaseException | None, frameworks: list[Framework]
+    error: BaseException | None, frameworks: list[Framework], resource: Resource = "gpu"
 ) -> tuple[Framework, BaseException] | None:
     for cause in retained.causes(error):
         for framework in frameworks:
             with faults.contained(f"recognising {framework.title}'s errors"):
-                if framework.imported() and framework.is_out_of_memory(cause):
+                if framework.imported() and framework.exhausted(cause) == resource:
                     return framework, cause
     return None
+
+
+def other_shortage(error: BaseException, frameworks: list[Framework]) -> list[str]:
+    """What to say of an error that looks like the GPU's, and is the host's."""
+    return [text for kind, text in _ON_THE_HOST.items() if find(error, frameworks, kind)]
 
 
 def out_of_memory(error: BaseException | None, frameworks: list[Framework]) -> bool:

@@ -55,13 +55,17 @@ class Failures:
         is_ours = error is not None and errors.find(error, self._frameworks)
         self._shown = {id(error): _read(self._frameworks)} if is_ours else {}
 
-    def after_cell(self, context: Context, result: CellResult | None) -> None:
+    def after_cell(self, context: Context, result: CellResult | None) -> list[str]:
+        """Take the facts if the GPU ran out. If the host did, return the line that says so."""
         error, shown = result.error_in_exec if result else None, getattr(sys, "last_value", None)
         earlier, self._shown = self._shown.get(id(error), {}), {}
         if error is None and id(shown) != self._known:
             error = shown  # %run and %%capture show an error without failing the cell
         if error is not None and (found := errors.find(error, self._frameworks)):
             self.latest, self.is_current = _facts(context, error, *found, earlier), True
+        elif error is not None:
+            return errors.other_shortage(error, self._frameworks)
+        return []
 
 
 def _read(frameworks: list[Framework]) -> Reading:
