@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 
 from . import doctor, launch
 from .actions import kill, policy
-from .kernel.commands import COMMANDS
+from .kernel.commands import COMMANDS, TIMEOUT
+from .kernel.sizes import join_duration
 from .machine.processes.scanner import SHORTEST_INTERVAL
 from .machine.readings import Viewer
 from .monitor.monitor import Monitor
@@ -86,7 +87,10 @@ _COMMANDS: dict[str, Callable[..., int]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
-    options = parser.parse_args(arguments)
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    if getattr(parser.parse_known_args(given)[0], "timeout", None):  # ours, and not a program's
+        given = join_duration(given, f"--{TIMEOUT.name}")
+    options = parser.parse_args(given)
     if options.command and (options.json or options.watch):
         parser.error(f"--json and --watch do not go with {options.command}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
@@ -95,8 +99,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command is None:
             return _show(monitor, as_json=options.json, watch=options.watch)
-        given = {k: v for k, v in vars(options).items() if k not in ("command", "json", "watch")}
-        return _COMMANDS[options.command](monitor, **given)
+        own = {k: v for k, v in vars(options).items() if k not in ("command", "json", "watch")}
+        return _COMMANDS[options.command](monitor, **own)
     except ValueError as error:
         parser.error(str(error))
     except TimeoutError as error:

@@ -55,7 +55,7 @@ def kill(
             return REFUSED
         # The question may have waited for hours.
         survey = watch(monitor) if strays and not yes else monitor.snapshot(thorough=True)
-        targets = [each for each in targets if _still_safe(each, survey, strays, force, say)]
+        targets = [now for each in targets if (now := _recheck(each, survey, strays, force, say))]
         if not targets:
             say("Nothing was ended.")
             return REFUSED
@@ -91,13 +91,13 @@ def _leaving_out(holder: Holder, error: RefusedError) -> str:
     return printable(f"Leaving out {holder.name} ({pid_list(holder.pids)}): {error}.")
 
 
-def _still_safe(
+def _recheck(
     target: Target, survey: Survey, bulk: bool, force: bool, say: Callable[[str], None]
-) -> bool:
-    """Check a confirmed target again. For a pid that the user named, a refusal stops them all."""
+) -> Target | None:
+    """A confirmed target with today's workers. For a pid that was named, a refusal stops all."""
     living = [each.pid for each in target.members if signals.is_alive(each)]
     if not living:  # `stop` reports it as gone
-        return True
+        return target
     try:
         now = target_of(survey, living[0], whole=target.whole, force=force)
         if bulk:
@@ -111,8 +111,9 @@ def _still_safe(
         if not bulk:
             raise
         say(_leaving_out(target.holder, error))
-        return False
-    return True
+        return None
+    is_the_same = now.holder.id == target.holder.id and now.members[0].pid == target.members[0].pid
+    return now if is_the_same else target
 
 
 def _describe(target: Target, survey: Survey) -> str:

@@ -19,6 +19,7 @@ from ..render.text import pid_list
 
 _WATCH_SECONDS = 0.5  # long enough to tell whether a process is working
 _SETTLE_SECONDS = 2.0  # the driver releases a dead process's memory a little later
+_CHANGED = "its processes have changed since you confirmed"
 
 
 class RefusedError(Exception):
@@ -71,12 +72,26 @@ def _job_of(process: Process, kernel: Group, grouping: Grouping) -> list[Process
     return [each for each in kernel.members if process in grouping.table.ancestry(each.pid)]
 
 
+def check_confirmed(survey: Survey, holder_id: str, pids: Sequence[int]) -> Holder:
+    """The user confirms a holder, whose id has its start time, with any workers that it starts."""
+    holder, grouping = survey.find(holder_id), survey.grouping
+    if holder is None:
+        raise RefusedError(_CHANGED)
+    if holder.pids and grouping:
+        root = survey.groups[holder.id].root
+        # The forks that a dead job has left have no common parent, so each must have been shown.
+        for pid in holder.pids if root.forked else [root.pid]:
+            if not any(each.pid in pids for each in grouping.table.ancestry(pid)):
+                raise RefusedError(_CHANGED)
+    return holder
+
+
 def stop_confirmed(monitor: Monitor, holder_id: str, pids: Sequence[int], *, bulk: bool) -> Answer:
     """Stop a holder for a panel, which has shown these pids."""
     survey = watch(monitor) if bulk else monitor.snapshot(thorough=True)
-    holder = survey.find(holder_id)
-    if holder is None or not holder.pids or not set(holder.pids) <= set(pids):
-        raise RefusedError("its processes have changed since you confirmed")
+    holder = check_confirmed(survey, holder_id, pids)
+    if not holder.pids or (bulk and not set(holder.pids) <= set(pids)):
+        raise RefusedError(_CHANGED)
     if bulk and (reason := bulk_refusal(holder, survey)):
         raise RefusedError(f"{holder.name} was left alone: {reason}")
     return stop(monitor, survey, [target_of(survey, holder.pids[0], whole=True)])
@@ -106,6 +121,9 @@ def stop(monitor: Monitor, before: Survey, targets: Sequence[Target]) -> Answer:
     processes = list({each.pid: each for target in targets for each in target.members}.values())
     pids = {process.pid for process in processes}
     ending = signals.end(processes)
+    if late := _forked_meanwhile(monitor, before, processes):
+        pids |= {process.pid for process in late}
+        ending = signals.Ending(*(a + b for a, b in zip(ending, signals.end(late), strict=True)))
     after, freed = settle(monitor, before, pids)
     sentences = []
     if ended := sorted(pids - {*ending.survivors, *ending.gone}):
@@ -125,6 +143,19 @@ def stop(monitor: Monitor, before: Survey, targets: Sequence[Target]) -> Answer:
     return Answer(
         status="refused" if ending.survivors else "done", message=" ".join(sentences), freed=freed
     )
+
+
+def _forked_meanwhile(monitor: Monitor, before: Survey, ended: list[Process]) -> list[Process]:
+    """The workers that a job forked after the last look at it, which would keep its memory."""
+    now = monitor.snapshot(thorough=True).grouping
+    if now is None or before.grouping is None:
+        return []
+    earlier = before.grouping.table.processes
+    # Only where no process of the same lineage was spared, since the fork could be that one's.
+    spared = {each.lineage for each in earlier.values() if each not in ended}
+    lineages = {each.lineage for each in ended} - spared - {None}
+    forks = (each for each in now.table.processes.values() if each.forked)
+    return [each for each in forks if each.lineage in lineages and each.pid not in earlier]
 
 
 def settle(monitor: Monitor, before: Survey, pids: set[int]) -> tuple[Survey, int | None]:

@@ -11,9 +11,10 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 import psutil
 
@@ -28,6 +29,8 @@ from ..render.text import format_duration, printable
 CLAIM_SECONDS = 180.0
 _POLL_SECONDS, _STEADY_SECONDS = 0.5, 1.5  # a job that restarts lets go of its memory for a moment
 _NEARLY_ALL = 0.9
+_SHELLS = {"ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"}
+_NEXT_COMMAND_SECONDS = 2.0  # within this, a shell has started the job that it waited for
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +52,7 @@ class Claim:
     bytes: int
     held: int  # by them, when the claim was made
     time: float
+    waiter_started: float
 
     def is_superseded(self, for_pid: int, began: float) -> bool:
         """Whether the same kernel or shell is asking again, with its last job over."""
@@ -58,6 +62,17 @@ class Claim:
             return True
         with contextlib.suppress(psutil.Error):
             return psutil.Process(for_pid).children() == [psutil.Process()]
+        return False
+
+    def is_dormant(self) -> bool:
+        """Whether it is a shell's, which takes no memory itself and is running no job."""
+        with contextlib.suppress(psutil.Error):
+            shell = psutil.Process(self.pid)
+            return (
+                time.time() - self.time > _NEXT_COMMAND_SECONDS
+                and Path(shell.exe()).name in _SHELLS
+                and all(each.create_time() < self.waiter_started for each in shell.children())
+            )
         return False
 
     def outstanding(self, survey: Survey) -> int:
@@ -96,7 +111,8 @@ def _promised(folder: Path, survey: Survey, for_pid: int, began: float) -> dict[
         with contextlib.suppress(ValueError, TypeError):
             claim = Claim(**json.loads(path.read_text()))
             size = 0 if claim.is_superseded(for_pid, began) else claim.outstanding(survey)
-            promised[claim.uuid] = promised.get(claim.uuid, 0) + size
+            if size and not claim.is_dormant():
+                promised[claim.uuid] = promised.get(claim.uuid, 0) + size
         if not size:
             path.unlink()
     return promised
@@ -105,14 +121,18 @@ def _promised(folder: Path, survey: Survey, for_pid: int, began: float) -> dict[
 def _claim(folder: Path, survey: Survey, gpu: str, size: int, pid: int) -> None:
     with contextlib.suppress(psutil.Error):
         started = psutil.Process(pid).create_time()
-        claim = Claim(pid, started, gpu, size, _held(survey, gpu, pid, started) or 0, time.time())
+        held = _held(survey, gpu, pid, started) or 0
+        claim = Claim(pid, started, gpu, size, held, time.time(), psutil.Process().create_time())
         (folder / f"claim-{uuid.uuid4().hex}.json").write_text(json.dumps(vars(claim)))
 
 
-def _check(size: int, gpus: Sequence[Gpu], *, on_all: bool) -> None:
+def _check(size: int, gpus: Sequence[Gpu], spare: Mapping[str, int], *, on_all: bool) -> None:
     if not gpus:
         raise ValueError("there is no GPU to wait for; `jupyter gpumem doctor` says why")
-    usable = [(each["total"] or 0) - (each["reserved"] or 0) - (each["own"] or 0) for each in gpus]
+    usable = [
+        (gpu["total"] or 0) - (gpu["reserved"] or 0) - (gpu["own"] or 0) + spare.get(gpu["uuid"], 0)
+        for gpu in gpus
+    ]
     if size > (most := min(usable) if on_all else max(usable)):
         beside = " beside what this kernel holds" if any(each["own"] for each in gpus) else ""
         raise ValueError(
@@ -136,9 +156,13 @@ def wait(
     say: Callable[[str], None],
     on_all: bool = False,
     for_pid: int | None = None,
+    spare: Mapping[str, int] = MappingProxyType({}),
 ) -> Room:
-    """Until one of these GPUs has the room, or all. It is for `for_pid`, or this process."""
-    _check(size, gpus, on_all=on_all)
+    """Until one of these GPUs has the room, or all. It is for `for_pid`, or this process.
+
+    `spare` is what this process holds on each GPU and is not using.
+    """
+    _check(size, gpus, spare, on_all=on_all)
     wanted, began = {each["uuid"] for each in gpus}, time.monotonic()
     for_pid, asked_at = for_pid or os.getpid(), time.time()
     since: dict[str, float] = {}  # by UUID: from when it has had the room
@@ -148,15 +172,17 @@ def wait(
         found, now = [each for each in found if each["uuid"] in wanted], time.monotonic()
         with _locked() as folder:
             promised = _promised(folder, survey, for_pid, asked_at)
-            room = {g["uuid"]: (g["free"] or 0) - promised.get(g["uuid"], 0) for g in found}
+            usable = {g["uuid"]: (g["free"] or 0) + spare.get(g["uuid"], 0) for g in found}
+            room = {gpu: free - promised.get(gpu, 0) for gpu, free in usable.items()}
             since = {gpu: since.get(gpu, now) for gpu, free in room.items() if free >= size}
             ready = [g for g in found if now - since.get(g["uuid"], now) >= _STEADY_SECONDS]
             ready.sort(key=lambda each: -room[each["uuid"]])
             needed = len(wanted) if on_all else 1
             if len(ready) >= needed:
                 for gpu in ready[:needed]:
-                    _claim(folder, survey, gpu["uuid"], size, for_pid)
-                return Room(ready[0]["index"], ready[0]["uuid"], ready[0]["free"] or 0)
+                    if (fresh := size - spare.get(gpu["uuid"], 0)) > 0:
+                        _claim(folder, survey, gpu["uuid"], fresh, for_pid)
+                return Room(ready[0]["index"], ready[0]["uuid"], usable[ready[0]["uuid"]])
         if len(since) < needed:
             found.sort(key=lambda each: -room[each["uuid"]])
             states = [_describe(each, promised.get(each["uuid"], 0)) for each in found[:3]]

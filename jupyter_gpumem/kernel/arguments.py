@@ -55,6 +55,18 @@ class Words(NamedTuple):
         return {self.name: value}
 
 
+class Carried(NamedTuple):
+    """A list of strings that a button sends back as it got them. Nobody types it."""
+
+    name: str
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        pass
+
+    def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
+        return Words(self.name, "strings", "").from_json(body)
+
+
 class Value(NamedTuple):
     """A setting's one argument. In the magic it is the rest of the line, spaces included."""
 
@@ -77,4 +89,4 @@ def parse_switch(word: str) -> bool:
     return word.lower() in on
 
 
-Argument = Union[Flag, Option, Words, Value]
+Argument = Union[Flag, Option, Words, Carried, Value]

@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from .arguments import Argument, Flag, Option, Value, Words, parse_switch
+from . import words
+from .arguments import Argument, Carried, Flag, Option, Value, Words, parse_switch
 from .history import commands as history
 from .inspection import free, why
 from .limits import selection, settings
 from .parking import commands as parking
 from .protocol import Answer, Event
-from .sizes import parse_limit
+from .sizes import join_duration, parse_limit
 
 Permission = Literal["read", "write", "execute"]  # on the server's resource `kernels`
 Result = Mapping[str, Any]  # each command has a TypedDict of its own
@@ -44,22 +45,21 @@ class Command(NamedTuple):
 
     def from_line(self, rest: str) -> dict[str, Any]:
         """People put quotes, commas and an equals sign around what they type in a magic."""
-        parser, found = _Parser(add_help=False, allow_abbrev=False), {}
-        words = [word.strip("'\"") for word in rest.replace(",", " ").split()]
+        parser = _Parser(add_help=False, allow_abbrev=False)
+        value = next((each for each in self.arguments if isinstance(each, Value)), None)
         for argument in self.arguments:
-            if not isinstance(argument, Value):
+            if argument is not value:
                 argument.add_to(parser)
-                continue
-            if variable := re.search(r"\$(\w+)", rest):  # IPython leaves what it cannot expand
-                raise ValueError(f"there is no variable {variable[1]!r}")
-            names = "|".join(each.name for each in self.arguments if isinstance(each, Option))
-            flag = rf"(?<!\S)--(?:(?:{names or '$^'})\s+)?\S+"
-            words = " ".join(re.findall(flag, rest)).split()
-            if text := re.sub(flag, "", rest).strip():
-                found[argument.name] = argument.from_text(
-                    text.removeprefix("=").strip().strip("'\"")
-                )
-        return found | vars(parser.parse_intermixed_args(words))
+        given = join_duration(words.split(rest, at_commas=value is None), f"--{TIMEOUT.name}")
+        if value is None:
+            return vars(parser.parse_intermixed_args(given))
+        if variable := re.match(r"[^'\"]*\$(\w+)", rest):  # IPython leaves what it cannot expand
+            raise ValueError(f"there is no variable {variable[1]!r}")
+        options, others = parser.parse_known_args(given)
+        if unknown := [word for word in others if word.startswith("--")]:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        text = " ".join(others).removeprefix("=").strip()
+        return vars(options) | ({value.name: value.from_text(text)} if text else {})
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         for argument in self.arguments:
@@ -79,7 +79,7 @@ def _check_text(value: object) -> None:
 _CONFIRMED = Words("pids", "the pids that the user confirmed", "PID", int, required=True)
 
 ON = Option("on", "do it in the workers of this Dask client", "CLIENT")
-_TIMEOUT = Option("timeout", "give up after this long, as in 30m or 2h", "TIME")
+TIMEOUT = Option("timeout", "give up after this long, as in 30m or 2h", "TIME")
 
 _TABLE = (
     Command(
@@ -125,6 +125,7 @@ _TABLE = (
         (
             Words("names", "the variables or paths to release", "PATH"),
             Flag("all", "also outputs and tracebacks"),
+            Carried("targets"),
             ON,
         ),
         run=free.free,
@@ -175,7 +176,7 @@ _TABLE = (
     Command(
         "wait",
         "wait until a GPU has this much free",
-        (Value("size"), _TIMEOUT),
+        (Value("size"), TIMEOUT),
         usage="SIZE [--timeout TIME]",
     ),
     Command(
@@ -185,7 +186,7 @@ _TABLE = (
             Option("limit", "cap each of its Python processes, as in 8GB or 50%%", "AMOUNT"),
             Option("use", "the GPUs, as in 0,1 or auto", "GPUS"),
             Option("wait", "first wait until this much is free", "SIZE"),
-            _TIMEOUT,
+            TIMEOUT,
         ),
     ),
     Command("watch", "who holds GPU memory, live and with buttons", changes=False, usage=""),

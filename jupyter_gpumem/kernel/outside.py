@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 
-from . import faults
+from . import faults, words
 from .commands import COMMANDS, Result
 from .protocol import FIGURES_SECONDS, Gpu
 from .shell import Shell
@@ -31,8 +31,8 @@ def add_magic(shell: Shell, run: Callable[[str, Mapping[str, object]], Result]) 
     """A parked kernel needs its ways out, also where its environment lacks the package."""
 
     def gpumem(line: str) -> None:
-        name, _, rest = line.partition("#")[0].strip().partition(" ")
         try:
+            name, _, rest = words.without_comment(line).partition(" ")
             if name not in _WHILE_PARKED:
                 raise ValueError(
                     f"without jupyter_gpumem installed, %gpumem has only {', '.join(_WHILE_PARKED)}"

@@ -172,6 +172,7 @@ class Step(TypedDict):
 
     path: str | None  # for `free`: a path, --all or nothing; None if only the code does it
     code: str  # the same in Python, where that is what users know
+    target: str  # stands for the object that the path named when this was advised
     loses: str
 
 
@@ -221,6 +222,7 @@ class Kept(TypedDict):
 
     label: str
     bytes: int
+    targets: list[str]
 
 
 class Release(TypedDict):

@@ -11,17 +11,22 @@ ALL = "--all"
 
 
 def step(path: str | None, loses: str = "", code: str = "") -> Step:
-    return Step(path=path, loses=loses, code=code)
+    return Step(path=path, loses=loses, code=code, target="")
 
 
 def from_steps(steps: Iterable[Step], comment: str = "") -> Remedy:
     """It ends in `%gpumem free`, which also hands the framework's cache back to the driver."""
+    steps = list(steps)
     distinct = list({(each["path"], each["code"], each["loses"]): each for each in steps}.values())
     paths = list(dict.fromkeys(each["path"] for each in distinct if each["path"]))
     typed = dict.fromkeys(each["path"] for each in distinct if each["path"] and not each["code"])
     command = " ".join(["%gpumem free", *sorted(typed, key=lambda path: path != ALL)])
     lines = [*(each["code"] for each in distinct if each["code"]), command]
-    body = {"names": [path for path in paths if path != ALL], "all": ALL in paths}
+    body = {
+        "names": [path for path in paths if path != ALL],
+        "all": ALL in paths,
+        "targets": list(dict.fromkeys(each["target"] for each in steps if each["target"])),
+    }
     can_click = all(each["path"] is not None for each in distinct)
     return Remedy(
         remedy="\n".join(lines) + (f"  # {comment}" if comment else ""),

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 MIB = 1 << 20
 _UNITS = {"k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
+_TERM = rf"({_NUMBER}) ?(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|days?|d) ?"
 _AMOUNT = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)\s*(%|[a-z]*)", re.ASCII)
 _LONGEST = 100  # characters
 _EXAMPLES = "give a fraction (0.7), a percentage (70%), a size (8GB) or off"
@@ -114,7 +116,22 @@ def parse_duration(value: object) -> float | None:
     if value is None:
         return None
     text = str(value).strip().lower()
-    term = r"(\d+(?:\.\d+)?) ?(sec|s|min|m|h|d|$) ?"
-    if isinstance(value, bool) or len(text) > _LONGEST or not re.fullmatch(f"(?:{term})+", text):
-        raise ValueError(f"{reprlib.repr(value)} is not a time: give one as in 90s, 30m or 2h")
-    return sum(float(number) * _SECONDS[unit[:1]] for number, unit in re.findall(term, text))
+    if not isinstance(value, bool) and len(text) <= _LONGEST:
+        if re.fullmatch(_NUMBER, text):
+            return float(text)
+        if re.fullmatch(f"(?:{_TERM})+", text):
+            return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_TERM, text))
+    raise ValueError(f"{reprlib.repr(value)} is not a time: give one as in 90s, 30m or 2h")
+
+
+def join_duration(words: list[str], option: str) -> list[str]:
+    """Make one word of an option's time, as in `--timeout 90 min` or `--timeout 1h 30m`."""
+    for start, word in enumerate(words):
+        if word.partition("=")[0] == option:
+            first = start + (word == option)
+            for end in range(min(len(words), first + 6), first + 1, -1):
+                joined = " ".join(words[first:end])
+                if re.fullmatch(f"(?:{option}=)?(?:{_TERM})+", joined.lower()):
+                    return [*words[:first], joined, *words[end:]]
+            break
+    return words

@@ -60,15 +60,26 @@ def wait(size: str | int, timeout: float | str | None = None) -> waiting.Room:
     After `timeout` seconds, raise TimeoutError.
     """
     needed, seconds, progress = parse_size(size), parse_duration(timeout), Progress()
-    gpus = Selection([]).candidates(local.read_gpus())
+    if any(_unused().values()):
+        local.run("trim")  # two waiters could otherwise wait for each other's cache
+    gpus, unused = Selection([]).candidates(local.read_gpus()), _unused()
+    spare = {each["uuid"]: unused.get(device_key(each["uuid"]), 0) for each in gpus}
     with progress.shown(in_cell=True):
-        room = waiting.wait(local.monitor(), needed, gpus, timeout=seconds, say=progress.say)
+        room = waiting.wait(
+            local.monitor(), needed, gpus, timeout=seconds, say=progress.say, spare=spare
+        )
     if not cuda.started():
         use(room.uuid)
         return replace(room, _advice="This kernel will use it.")
     ordinals = {each.key: each.ordinal for each in cuda.devices()}
     advice = f"Here it is cuda:{ordinals[device_key(room.uuid)]}." if len(ordinals) > 1 else ""
     return replace(room, _advice=advice)
+
+
+def _unused() -> dict[DeviceKey, int]:
+    """What this kernel's allocators hold for reuse."""
+    allocators = local.session().status()["allocators"]
+    return {key: sum(c["cached"] or 0 for c in each.values()) for key, each in allocators.items()}
 
 
 def growth(on: bool | None = None) -> results.Setting:
@@ -104,7 +115,7 @@ def free(*, on: Any) -> cluster.Cluster: ...
 def free(*names: str, all: bool = False, on: Any = None) -> results.Release | cluster.Cluster:
     """Release caches, garbage and what an out-of-memory error pins.
 
-    What is named is deleted: a variable, or a path that `why` prints.
+    A variable, or a path that `why` prints, is deleted unless it holds no GPU memory.
     With `all`, the traceback and the outputs that hold GPU memory go too.
     With a Dask client as `on`, its workers release their caches.
     """

@@ -48,6 +48,7 @@ def help_on(name: str) -> str:
 
 
 def unknown(line: str, word: str) -> str:
+    line, word = line[:200], word[:200]
     if word in _SYNONYMS:
         rest = line.removeprefix(word).strip() or ("PID" if word == "stop" else "")
         meant = f"{_SYNONYMS[word]} {rest}".strip()

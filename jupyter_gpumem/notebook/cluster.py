@@ -24,6 +24,8 @@ _SECONDS = 15.0  # a worker's first look wakes its driver
 _REMEMBERED_SECONDS = 3600.0
 _PLUGIN = "jupyter-gpumem-limit"
 _names: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()  # by address
+# Each client's limits since its last `off`, newest first.
+_amounts: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +34,7 @@ class Cluster:
     problems: dict[str, str]  # by name: why a worker has no result
     machines: dict[str, results.Snapshot] = field(default_factory=dict)
     _notes: tuple[str, ...] = ()
+    _is_refused: bool = False  # a worker has called the arguments wrong, and none has taken them
 
     def _sections(self) -> list[text.Section]:
         sections: list[text.Section] = []
@@ -128,13 +131,15 @@ def _on_each(client: Any, work: Callable[..., object], *arguments: object) -> Cl
         {},
     )
     wait(asked.values(), _SECONDS)
+    refusals = 0
     for name, future in asked.items():
         answer = (future.exception() or future.result()) if future.done() else TimeoutError()
         if isinstance(answer, BaseException):
             problems[name] = _reason(answer)
+            refusals += isinstance(answer, ValueError)
         else:
             answers[name] = answer
-    return Cluster(answers, problems)
+    return Cluster(answers, problems, _is_refused=bool(refusals and not answers))
 
 
 def _reason(error: BaseException) -> str:
@@ -183,27 +188,34 @@ def limit(client: Any, amount: object) -> Cluster:
     if amount is None:
         return _on_each(client, _limit, None)
     parsed = parse_limit(amount)
+    found = _on_each(client, _limit, amount)
+    if found._is_refused:
+        return replace(found, _notes=("Nothing was changed, also for workers that join later.",))
+    earlier = _amounts.get(client, [])
+    amounts = _amounts[client] = list(dict.fromkeys([str(parsed), *earlier])) if parsed else []
     # The scheduler keeps a plugin before it tells the workers, so one that hangs does no harm.
     if parsed:
-        telling = _in_a_thread(lambda: client.register_plugin(_plugin(str(parsed)), name=_PLUGIN))
+        telling = _in_a_thread(lambda: client.register_plugin(_plugin(amounts), name=_PLUGIN))
     else:
         telling = _in_a_thread(lambda: client.unregister_worker_plugin(_PLUGIN))
-    found = _on_each(client, _limit, amount)
-    wait([telling], 0 if found.problems else _SECONDS)
+    wait([telling], 1 if found.problems else _SECONDS)
     note = "Workers that join later get this limit too."
     if parsed and telling.done() and not found.problems and (error := telling.exception()):
         note = f"Workers that join later will not get this limit: {error!r}"
     return Cluster(found.workers, found.problems, _notes=(note,) if parsed else ())
 
 
-def _plugin(amount: str) -> object:
+def _plugin(amounts: list[str]) -> object:
+    """A worker whose GPU is too small for the newest limit gets the one before it."""
     from distributed import WorkerPlugin
 
     # A local class is sent by value, so that a worker without this package can still join.
     class Limit(WorkerPlugin):  # type: ignore[misc]
         def setup(self, worker: object) -> None:
-            with contextlib.suppress(ImportError, ValueError):
-                __import__("jupyter_gpumem").limit(amount)
+            for amount in amounts:
+                with contextlib.suppress(ImportError, ValueError):
+                    __import__("jupyter_gpumem").limit(amount)
+                    return
 
     return Limit()
 

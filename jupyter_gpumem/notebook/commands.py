@@ -43,6 +43,7 @@ def _wait(size: str = "", timeout: str | None = None) -> None:
 def _client(name: str) -> object:
     shell = local.session().cells.shell
     variables = retained.variables(shell) if shell else {}
+    paths.check_length(name)
     if (place := paths.resolve(name, variables)) is None:
         raise ValueError(retained.no_such_path(name, variables))
     return place.value

@@ -22,7 +22,7 @@ from IPython.display import display
 from IPython.utils.text import DollarFormatter
 from traitlets import Bool
 
-from ..kernel import session
+from ..kernel import session, words
 from ..kernel.compat import current_status
 from ..kernel.shell import CellResult
 from . import assistance
@@ -47,7 +47,10 @@ class GpumemMagics(Magics):
         __tracebackhide__ = True
         from . import api, commands
 
-        line = line.partition("#")[0].strip()  # first, or a $ in the comment stops the expansion
+        try:
+            line = words.without_comment(line)  # first, or a $ in the comment stops the expansion
+        except ValueError as error:
+            raise UsageError(str(error)) from None
         if cell is None:
             with contextlib.suppress(Exception):  # as in IPython, what cannot be expanded stays
                 line = DollarFormatter().vformat(

@@ -67,8 +67,7 @@ class Actions:
     async def run(self, holder: Holder, command: Command, arguments: Mapping[str, Any]) -> Answer:
         if command.run:
             return await self._send(holder, command, arguments)
-        if not set(holder.pids) <= set(arguments["pids"]):
-            raise stop.RefusedError("its processes have changed since you confirmed")
+        stop.check_confirmed(self.kernels.monitor.last(), holder.id, arguments["pids"])
         return await self._own[command.name](holder, **arguments)
 
     async def _send(

@@ -45,7 +45,7 @@ export class Actions {
     // Cells may have run since the list on screen was made, and the question must name all that goes.
     const { kept } = await this.free(holder);
     if (kept?.length && (await this.ask(() => questions.toDrop(holder, kept))))
-      await this.run(holder, 'free', { all: true });
+      await this.run(holder, 'free', { all: true, targets: kept.flatMap(each => each.targets) });
   }
 
   /** The holder that a remedy's button acts on, if this user may press it. */
@@ -144,8 +144,8 @@ export class Actions {
     await this.store.refresh(true);
     const before = this.store.snapshot;
     const now = this.store.find(holder.id);
-    if (!before || !now?.pids.every(pid => holder.pids.includes(pid)))
-      return refused('Its processes have changed since you confirmed.');
+    // The id names one run of the kernel, whichever workers it has by now.
+    if (!before || !now) return refused('Its processes have changed since you confirmed.');
     try {
       await end();
     } catch (error) {

@@ -69,7 +69,7 @@ export interface Remedy {
   button: {
     command: 'free' | 'limit' | 'park' | 'restart' | 'stop';
     holder: string | null;
-    body: { names?: string[]; all?: boolean; limit?: string };
+    body: { names?: string[]; all?: boolean; targets?: string[]; limit?: string };
   } | null;
 }
 
@@ -142,7 +142,7 @@ export interface Answer {
   message: string;
   freed?: number | null;
   notes?: string[];
-  kept?: { label: string; bytes: number }[];
+  kept?: { label: string; bytes: number; targets: string[] }[];
   needs_restart?: boolean;
   cells?: CellRecord[];
   dropped?: number;

@@ -19,7 +19,6 @@ from ..protocol import Counters, Resource, State
 from ..sizes import format_bytes
 from . import autograd, torch_tensors
 from .base import Block, Build, Figures, Framework, Segment, first_match, release_of, size_in
-from .imports import after_import
 from .torch_pools import CustomPools
 from .tracing import TorchTracer
 

@@ -69,7 +69,7 @@ def _examine(context: Context, cell: CellRecord, streak: _Streak) -> Leak | None
     """The second rise only takes the sizes, to which the third is compared."""
     with searching(context.shell, context.frameworks, _SECONDS) as search:
         why.search_everything(search, context.frameworks, _ELSEWHERE_SECONDS)
-        holdings, sizes = Holdings(search, context.frameworks), collections.Counter[str]()
+        holdings, sizes = Holdings(search, context), collections.Counter[str]()
         for each in holdings.all:
             sizes[_label(each)] += each.bytes
         grown, streak.sizes = sizes - collections.Counter(streak.sizes), dict(sizes)

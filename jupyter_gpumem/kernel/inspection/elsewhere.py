@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Iterator
 
 from .. import introspect
 from ..frameworks import LIBRARIES, models
@@ -18,7 +17,9 @@ from .search import Search
 from .walk import Key, Root
 
 EARLIER_ERRORS, CYCLES = "tracebacks of earlier errors", "reference cycles that nothing reaches"
-UNSEARCHED = "not searched in time"
+UNSEARCHED, UNINSPECTED = "not searched in time", "could not be inspected"
+# A function that uses one of these may keep the dictionary that `f_locals` would overwrite.
+_READS_ITS_LOCALS = frozenset({"locals", "vars", "exec", "eval", "f_locals"})
 # These hold outputs and tracebacks on the user's behalf.
 _SHELLS = {"sys", "builtins", "__main__", "IPython", "ipykernel", __name__.partition(".")[0]}
 
@@ -38,7 +39,7 @@ def search_elsewhere(search: Search, *, anything_missing: bool = True) -> None:
     }
     arrays, tracebacks, layers = _census(search) if anything_missing else ([], [], [])
     loose = Root("unreachable", "", None, label=CYCLES)
-    _finish(search, search.walker.walk(loose, arrays))
+    search.finish(search.walker.walk(loose, arrays))
     missing = {
         key: b.bytes for key, b in loose.blocks.items() if key not in named and key not in kept
     }
@@ -55,18 +56,15 @@ def search_elsewhere(search: Search, *, anything_missing: bool = True) -> None:
         forgotten = Root("library", "", None, label=models.FORGOTTEN_LABEL)
         search.deadline = max(search.deadline, time.thread_time() + 0.05)
         for root, starts in ((earlier, tracebacks), (forgotten, layers)):
-            _finish(search, search.walker.walk(root, starts))
-        loose.label = CYCLES if finished else UNSEARCHED
+            search.finish(search.walker.walk(root, starts))
+        if search.walker.uninspected or not finished:
+            loose.label = UNINSPECTED if search.walker.uninspected else UNSEARCHED
         for root in (earlier, forgotten, loose):
             root.blocks = {key: root.blocks[key] for key in missing.keys() & root.blocks.keys()}
             root.in_graph.intersection_update(root.blocks)
             root.reaches.clear()
             search.roots.append(root)
             missing = {key: size for key, size in missing.items() if key not in root.blocks}
-
-
-def _finish(search: Search, walk: Iterator[None]) -> bool:
-    return all(time.thread_time() < search.deadline for _ in walk)
 
 
 def _with_subclasses(bases: tuple[type, ...]) -> set[int]:
@@ -105,15 +103,26 @@ def _add_threads(search: Search) -> None:
         while frame:
             is_function = frame.f_code.co_flags & 1  # CO_OPTIMIZED
             if is_function and (not is_caller or frame.f_globals is search.shell.user_global_ns):
-                snapshot = frame.f_locals
-                values += snapshot.values()
-                if type(snapshot) is dict:  # before Python 3.13 it is a copy, kept on the frame
-                    snapshot.clear()
+                values += _locals_of(search, frame)
             frame = frame.f_back
         label = (
             "the calling function" if is_caller else f"thread {thread.name if thread else ident}"
         )
         search.begin(Root("library", "", None, label=label, form="fixed"), values)
+
+
+def _locals_of(search: Search, frame: types.FrameType) -> list[object]:
+    """Before Python 3.13, `f_locals` refills the very dictionary that `locals()` returns."""
+    if sys.version_info >= (3, 13):
+        return list(frame.f_locals.values())
+    if not _READS_ITS_LOCALS.isdisjoint(frame.f_code.co_names):
+        search.walker.give_up(f"{frame.f_code.co_name}() is running, and uses its own locals()")
+        return []
+    snapshot = frame.f_locals
+    values = list(snapshot.values())
+    if sys.getrefcount(snapshot) <= 3:  # the frame, this variable and the argument
+        snapshot.clear()  # or it would keep these values alive after the function drops them
+    return values
 
 
 def _search_modules(
@@ -142,7 +151,7 @@ def _search_modules(
         classes = [each for each in members.values() if introspect.is_subclass(type(each), (type,))]
         own = (introspect.read(type, "__dict__", each) for each in classes)
         probe = Root("library", "", None)
-        finished = _finish(search, search.walker.walk(probe, [*members.values(), *own], seen))
+        finished = search.finish(search.walker.walk(probe, [*members.values(), *own], seen))
         if not named.issuperset(probe.blocks):
             for key, value in members.items():
                 if not key.startswith("__"):

@@ -121,7 +121,7 @@ def _facts(
     if device:
         with searching(context.shell, context.frameworks, _SECONDS) as search:
             why.search_everything(search, context.frameworks, _ELSEWHERE_SECONDS)
-            holdings, record = Holdings(search, context.frameworks), context.shared.get(Record)
+            holdings, record = Holdings(search, context), context.shared.get(Record)
             _Sorter(facts, search, holdings, error, needs).sort(
                 device, framework, on[device], collected
             )
@@ -221,6 +221,8 @@ class _Sorter:
     def _suspect(self, holding: Holding, advice: str = "") -> None:
         root = holding.root
         if holding.bytes < MIB or len(self._facts["suspects"]) >= _MOST_SUSPECTS:
+            return
+        if holding.label == elsewhere.UNINSPECTED:  # nothing is known of it, so nothing is advised
             return
         codes: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
         label = holding.label

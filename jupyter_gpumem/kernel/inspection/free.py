@@ -7,7 +7,7 @@ keeps one alive through the collection.
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..context import Context
 from ..frameworks.base import Framework
@@ -19,42 +19,53 @@ from ..sizes import MIB, format_bytes
 from . import elsewhere, removal, retained
 from .errors import out_of_memory
 from .meter import Meter
+from .offers import Offers
 from .search import Search, search_session, searching
 from .walk import Key, Root
 from .why import Collected, search_everything, skipped_notes
 
-Sizes = dict[Key, int]
+Sizes = Mapping[Key, int]
 
 
 def trim(context: Context) -> Release:
     return Meter(context.frameworks, context.read_gpus).release()
 
 
-def free(context: Context, names: Sequence[str] = (), all: bool = False) -> Release:
+def free(
+    context: Context, names: Sequence[str] = (), all: bool = False, targets: Sequence[str] = ()
+) -> Release:
+    """`targets` come from a button, and stand for the objects that it was made for."""
     if names and context.waited_for_a_cell:
         raise ValueError("a cell has run since you confirmed, so nothing was changed")
     notes: list[str] = []  # each step adds its note before it drops anything
     try:
-        return _free(context, names, notes, everything=all)
+        return _free(context, names, list(targets), notes, everything=all)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(" ".join(notes) or "Nothing was deleted.") from None
 
 
-def _free(context: Context, names: Sequence[str], notes: list[str], *, everything: bool) -> Release:
+def _free(
+    context: Context,
+    names: Sequence[str],
+    targets: list[str],
+    notes: list[str],
+    *,
+    everything: bool,
+) -> Release:
     shell, frameworks, lot = context.shell, context.frameworks, context.shared.get(Lot)
     try:
         if lot and any(name.endswith("[weights]") for name in names):
             raise ValueError("the weights are parked, and so in RAM already")
-        removals = removal.plan(shell, frameworks, names)
+        removals = removal.plan(context, names, targets)
     except ValueError as error:
         raise ValueError(f"{error}; nothing was changed") from None
     # Whoever confirmed `all` had not seen what the cell that ran in between has left.
     spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
     meter, parked = Meter(frameworks, context.read_gpus), lot.bytes
     drop_oom_traceback(shell, frameworks, notes)
-    removed = _remove(shell, frameworks, removals, notes)
+    removed = _remove(shell, removals, notes)
     if everything:
-        _drop_history(shell, frameworks, spared, notes)
+        _drop_history(context, spared, targets, notes)
     gc.collect()
     lot.sweep()
     release, from_ram = meter.release(), parked - lot.bytes
@@ -75,16 +86,9 @@ def drop_oom_traceback(shell: Shell, frameworks: list[Framework], notes: list[st
         retained.forget_failure(shell, failure)
 
 
-def _remove(
-    shell: Shell, frameworks: list[Framework], removals: list[removal.Removal], notes: list[str]
-) -> dict[str, Sizes]:
+def _remove(shell: Shell, removals: list[removal.Removal], notes: list[str]) -> dict[str, Sizes]:
     """Apply the removals and use them up. Return the memory that each path had."""
-    sizes: dict[str, Sizes] = {}
-    for each in removals:
-        with searching(shell, frameworks) as search:
-            search.add("variable", each.path, each.value, each.path)
-            search.run()
-            sizes[each.path] = {k: b.bytes for root in search.roots for k, b in root.blocks.items()}
+    sizes = {each.path: each.sizes for each in removals}
     if deleted := [each.path for each in removals if not each.note]:
         notes.append(f"Deleted {', '.join(deleted)}.")
     notes += (each.note for each in removals if each.note)
@@ -118,14 +122,14 @@ def _alone(search: Search) -> list[Root]:
     ]
 
 
-def _drop_history(
-    shell: Shell, frameworks: list[Framework], spared: set[int], notes: list[str]
-) -> None:
-    with searching(shell, frameworks) as search:
+def _drop_history(context: Context, spared: set[int], targets: list[str], notes: list[str]) -> None:
+    shell, offers = context.shell, context.shared.get(Offers)
+    with searching(shell, context.frameworks) as search:
         dropped = [
             root
             for root in _unnamed(search)
             if id(root.value.error if root.kind == "traceback" else root.value) not in spared
+            and (not targets or offers.covers(search, targets, root))
         ]
     failures = [root.value for root in dropped if root.kind == "traceback"]
     if dropped:
@@ -143,7 +147,7 @@ def _afterwards(
     expected = sum({key: size for each in removed.values() for key, size in each.items()}.values())
     with searching(context.shell, context.frameworks) as search:
         if expected - released < MIB and released >= MIB:
-            return [], _kept(_unnamed(search))
+            return [], _kept(context, search, _unnamed(search))
         search_everything(search, context.frameworks, 0.5)
         loose = (root for root in search.roots if root.kind == "unreachable")
         context.shared.get(Collected).survivors = {key for root in loose for key in root.blocks}
@@ -157,19 +161,27 @@ def _afterwards(
                 )
         if expected - released >= MIB and not notes:
             notes.append(f"{format_bytes(expected - released)} of that is still held by a library.")
-        return notes + skipped_notes(search), _kept(_alone(search))
+        return notes + skipped_notes(search), _kept(context, search, _alone(search))
 
 
-def _kept(roots: list[Root]) -> list[Kept]:
+def _kept(context: Context, search: Search, roots: list[Root]) -> list[Kept]:
     """What only shares another's memory is listed with it. Outputs come before tracebacks."""
     owners: dict[Key, Root] = {}
-    labels: dict[Root, list[str]] = {}
+    groups: dict[Root, list[Root]] = {}
     sizes: dict[Root, int] = {}
     for root in sorted(roots, key=lambda each: each.kind):
         fresh = {key: block.bytes for key, block in root.blocks.items() if key not in owners}
         owners.update(dict.fromkeys(fresh, root))
         owner = root if fresh else owners[next(iter(root.blocks))]
-        labels.setdefault(owner, []).append(root.label)
+        groups.setdefault(owner, []).append(root)
         sizes.setdefault(owner, sum(fresh.values()))
-    kept = [Kept(label=listed(labels[root]), bytes=sizes[root]) for root in labels]
+    offers = context.shared.get(Offers)
+    kept = [
+        Kept(
+            label=listed([each.label for each in group]),
+            bytes=sizes[owner],
+            targets=[offers.make(search.walker, each) for each in group],
+        )
+        for owner, group in groups.items()
+    ]
     return sorted(kept, key=lambda each: -each["bytes"])

@@ -8,13 +8,15 @@ import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from ..context import Context
 from ..frameworks import models
 from ..frameworks.base import Block, Framework
 from ..protocol import Role, Step
 from ..remedies import ALL, step
 from ..sizes import MIB
-from . import elsewhere
+from . import elsewhere, paths
 from .errors import out_of_memory
+from .offers import Offers
 from .origins import Origins
 from .search import Search
 from .walk import Key, Root
@@ -47,8 +49,9 @@ def _precedence(root: Root) -> tuple[int, ...]:
 
 
 class Holdings:
-    def __init__(self, search: Search, frameworks: list[Framework]) -> None:
-        self._search, self._frameworks = search, frameworks
+    def __init__(self, search: Search, context: Context) -> None:
+        self.search, self._frameworks = search, context.frameworks
+        self._offers = context.shared.get(Offers)
         self.owner: dict[Key, Holding] = {}
         self._others: dict[Key, list[Root]] = collections.defaultdict(list)
         found: dict[tuple[str, int], Holding] = {}
@@ -75,14 +78,14 @@ class Holdings:
 
     @functools.cached_property
     def origins(self) -> Origins:
-        return Origins(self._search)
+        return Origins(self.search)
 
     def _unclaimed(
         self, root: Root, *, in_graph: bool
     ) -> dict[tuple[int, Role | None], dict[Key, Block]]:
         """The blocks that no earlier root has, by GPU and role."""
         groups: dict[tuple[int, Role | None], dict[Key, Block]] = collections.defaultdict(dict)
-        owner, roles, saved = self.owner, self._search.roles, root.in_graph
+        owner, roles, saved = self.owner, self.search.roles, root.in_graph
         default: Role | None = "activations" if in_graph else None
         for key, block in root.blocks.items():
             if saved and (key in saved) != in_graph:
@@ -119,12 +122,23 @@ class Holdings:
             graph_only = root.kind == "variable" and self.is_mostly_graph(holding)
             keys = root.in_graph.intersection(holding.blocks) if graph_only else holding.blocks
         holders = self.holders(holding, keys)
+        if items := [each.path for each in holders if each.goes_alone]:
+            # What contains an item lets go of it when the item is deleted.
+            holders = {
+                each: own
+                for each, own in holders.items()
+                if not any(paths.is_below(item, each.path) for item in items)
+            }
         if root.model and role in root.model.calls:
             # The call replaces the data of each parameter, whoever refers to the parameter.
             holders = {
                 r: own for r, own in holders.items() if r is root or r.model or own & r.unowned
             }
-        elif len(holders) == 1 and (copy := self._copy_call(holding)):
+        elif (
+            len(holders) == 1
+            and root.goes_alone is not False
+            and (copy := self._copy_call(holding))
+        ):
             return [step(None, code=f"{root.path} = {root.path}.{copy}")]
         deleted = {
             id(each.value) for each in holders if each.kind == "variable" and each.path == each.name
@@ -136,16 +150,21 @@ class Holdings:
             found = self._step(each, own, role)
             if each.kind == "output" and id(each.value) in deleted:
                 continue  # an output that is the variable itself goes with the name
-            steps.append(found)
+            if each.goes_alone is not False:
+                steps.append(self._aimed(found, each))
             if found["path"] == each.path and each.model:
-                steps += (
-                    self._deletion(other) for other in self._search.roots if each in other.reaches
-                )
+                others = (other for other in self.search.roots if each in other.reaches)
+                steps += (self._aimed(self._deletion(other), other) for other in others)
         return steps
+
+    def _aimed(self, found: Step, root: Root) -> Step:
+        if found["path"] == ALL or (found["path"] and root.path):
+            found["target"] = self._offers.make(self.search.walker, root)
+        return found
 
     def _copy_call(self, holding: Holding) -> str | None:
         root = holding.root
-        framework = self._search.walker.kind(type(root.value))
+        framework = self.search.walker.kind(type(root.value))
         is_array = root.kind == "variable" and isinstance(framework, Framework)
         return (
             getattr(framework, "copy_call", None)
@@ -175,7 +194,7 @@ class Holdings:
     def _python(self, root: Root, call: str) -> str:
         package = root.name.partition(".")[0]
         known = root.kind == "variable" or (
-            root.name == package and package in self._search.shell.user_ns
+            root.name == package and package in self.search.shell.user_ns
         )
         return f"{'' if known else f'import {root.name}; '}{root.path}.{call}"
 

@@ -21,7 +21,7 @@ class Origins:
         for framework in walker.array_types:
             own = (
                 (block[:2], (block.bytes, array))
-                for array, blocks in (
+                for array, blocks, _ in (
                     walker.arrays.values() if framework.tracer.asks_arrays else ()
                 )
                 for block in blocks

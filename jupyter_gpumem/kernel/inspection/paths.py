@@ -9,16 +9,20 @@ import os
 import re
 import sys
 import types
-from typing import Any
+from typing import Any, cast
 
 from .. import introspect
 from ..frameworks import models
 
 CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict, collections.OrderedDict)
+SEQUENCES = (list, tuple, collections.deque)
+MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict)
 LRU_CACHE = type(functools.lru_cache(id))
 MOST_MEMBERS = 200
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_KEY = re.compile(r"[\w./:-]+")  # those that can be typed in a magic's line
+MOST_CHARACTERS, _MOST_STEPS = 1000, 100
+# Those that can be typed in a magic's line, where IPython expands $name and {name}.
+_KEY = re.compile(r"[\w./:#,=+@%()-]+(?: [\w./:#,=+@%()-]+)*")
 _STEP = re.compile(r"\.(\w+)|\[(-?[0-9]{1,18})\]|\['([^']*)'\]|\[\"([^\"]*)\"\]")
 
 
@@ -45,6 +49,13 @@ def is_users_class(cls: type) -> bool:
     return True
 
 
+def can_lose_members(value: object) -> bool:
+    """Whether an item or an attribute can be deleted from it without breaking it."""
+    cls = type(value)
+    owner = value if introspect.is_subclass(cls, (type,)) else cls
+    return is_one_of(value, CONTAINERS) or is_users_class(cast("type", owner))
+
+
 class Members:
     """What objects store, each by the suffix of its path."""
 
@@ -64,16 +75,16 @@ class Members:
         return {f".{name}": item for name, item in found.items()}
 
     def of(self, value: Any) -> dict[str, object]:
-        if is_one_of(value, (list, tuple, collections.deque)):
+        if is_one_of(value, SEQUENCES):
             return {f"[{n}]": item for n, item in enumerate(itertools.islice(value, MOST_MEMBERS))}
-        if is_one_of(value, (dict, collections.defaultdict, collections.OrderedDict)):
+        if is_one_of(value, MAPPINGS):
             items = itertools.islice(value.items(), MOST_MEMBERS)
             return {f"[{key!r}]": item for key, item in items if _can_be_typed(key)}
         return self.attributes(value)
 
 
 def _can_be_typed(key: object) -> bool:
-    return type(key) is int or (type(key) is str and bool(_KEY.fullmatch(key)))
+    return type(key) is int or (type(key) is str and len(key) <= 200 and bool(_KEY.fullmatch(key)))
 
 
 class Place:
@@ -83,6 +94,7 @@ class Place:
         self, value: Any, owner: Any = None, key: object = None, *, item: bool = False
     ) -> None:
         self.value, self.owner, self.key, self.item = value, owner, key, item
+        self.container: object = None  # the value one step back, which for a layer is its model
 
     def follow(self, suffix: str) -> Place | None:
         place = self
@@ -91,9 +103,10 @@ class Place:
             if match is None:
                 return None
             key = int(match[2]) if match[2] else match[match.lastindex or 0]
-            following = place._attribute(str(key)) if match[1] else place._item(key)
+            following = place._attribute(str(key)) if match[1] else place.item_at(key)
             if following is None:
                 return None
+            following.container = place.value
             place, suffix = following, suffix[match.end() :]
         return place
 
@@ -103,12 +116,12 @@ class Place:
         found = Members().attributes(self.value, sys.maxsize)
         return Place(found[f".{name}"], self.value, name) if f".{name}" in found else None
 
-    def _item(self, key: int | str) -> Place | None:
+    def item_at(self, key: int | str) -> Place | None:
         owner = self.value
-        if is_one_of(owner, (list, tuple, collections.deque)):
+        if is_one_of(owner, SEQUENCES):
             if type(key) is int and -len(owner) <= key < len(owner):
                 return Place(owner[key], owner, key % len(owner), item=True)
-        elif is_one_of(owner, (dict, collections.defaultdict, collections.OrderedDict)):
+        elif is_one_of(owner, MAPPINGS):
             return Place(owner[key], owner, key, item=True) if key in owner else None
         elif models.table_with(owner, str(key)) is not None:
             return self._attribute(str(key))
@@ -124,6 +137,17 @@ class Place:
 
 def head(path: str) -> str:
     return re.split(r"[.\[]", path)[0]
+
+
+def is_below(path: str, other: str) -> bool:
+    return path.startswith((f"{other}.", f"{other}["))
+
+
+def check_length(path: str) -> None:
+    if len(path) > MOST_CHARACTERS or len(_STEP.findall(path)) > _MOST_STEPS:
+        raise ValueError(
+            f"a path can have at most {MOST_CHARACTERS:,} characters and {_MOST_STEPS} steps"
+        )
 
 
 def resolve(path: str, variables: dict[str, object]) -> Place | None:

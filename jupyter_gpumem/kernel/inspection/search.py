@@ -68,12 +68,20 @@ class Search:
                 break
             self.add("variable", name, variables[name], name)
 
-    def add_focus(self, path: str, value: object, name: str, kind: PartKind) -> None:
-        """Make a root of each thing one level below a path."""
+    def add_focus(self, path: str, place: paths.Place, name: str, kind: PartKind) -> None:
+        """Make a root of a path, and of each thing one level below it."""
+        value = place.value
         model = self._model(value) if self.walker.kind(type(value)) is MODEL else None
-        for suffix, item in (model.children if model else self.members.of(value)).items():
-            self.add(kind, path + suffix, item, name)
-        self.add(kind, path, value, name)
+        members = model.children if model else self.members.of(value)
+        listed = [(path + suffix, item, value) for suffix, item in members.items()]
+        for each, item, container in (*listed, (path, value, place.container)):
+            if root := self.add(kind, each, item, name):
+                root.goes_alone = (
+                    each == name
+                    or paths.can_lose_members(container)
+                    or root.form in ("container", "cache")
+                    or bool(root.model and root.model.calls)
+                )
 
     def add_history(self) -> None:
         for failure in retained.failures(self.shell):
@@ -208,6 +216,10 @@ class Search:
             contents = Root("variable", "", None)
             collections.deque(self.walker.walk(contents, model.contents), maxlen=0)
             self.roles.update(dict.fromkeys(contents.blocks, model.role))
+
+    def finish(self, walk: Iterator[None]) -> bool:
+        """Do one walk by itself. Return whether it ended before the deadline."""
+        return all(time.thread_time() < self.deadline for _ in walk)
 
     def run(self) -> None:
         """Walk what has been added, until the deadline."""

@@ -47,6 +47,9 @@ class Root:
     graphs: list[tuple[Framework, object]] = field(default_factory=list)  # arrays that have one
     reaches: set[Root] = field(default_factory=set)  # the roots at whose objects its walk stopped
     pool: str = ""  # the framework that keeps this memory even once it is released
+    sample: object = None  # the first array with memory that its walk found
+    # For what `why PATH` lists: whether it can be released without the object that contains it.
+    goes_alone: bool | None = None
 
 
 class Walker:
@@ -56,7 +59,8 @@ class Walker:
         self.array_types = array_types
         # An object that is a root of its own is walked once, whoever else refers to it.
         self.claimed: dict[int, Root | None] = dict.fromkeys(map(id, barriers))
-        self.arrays: dict[int, tuple[object, list[Block]]] = {}
+        self.arrays: dict[int, tuple[object, list[Block], bool]] = {}
+        self.uninspected: list[str] = []  # why some memory may have been missed
         self._readers = {each: each.block_reader() for each in array_types}
         # By the class's id, since hashing a class can run its metaclass's code.
         self._kinds: dict[int, Any] = {id(list): SEQUENCE, id(tuple): SEQUENCE}
@@ -94,7 +98,9 @@ class Walker:
         yield from self._walk(root, [iter(starts)], seen, on_model)
         direct, nodes = set(root.blocks) if root.graphs else set(), dict[int, object]()
         for framework, array in list(root.graphs):
-            yield from self._walk(root, [framework.graph(array, nodes)], seen, on_model, nodes)
+            yield from self._walk(
+                root, [self._graph(framework, array, nodes)], seen, on_model, nodes
+            )
         root.in_graph = root.blocks.keys() - direct if root.graphs else set()
 
     def _walk(
@@ -135,7 +141,7 @@ class Walker:
                     if nodes is None:
                         root.graphs.append((kind, item))
                     else:
-                        streams.append(kind.graph(item, nodes))
+                        streams.append(self._graph(kind, item, nodes))
                 opened.append(item)
             if found := gc.get_referents(*opened):
                 streams.append(iter(found))
@@ -143,6 +149,18 @@ class Walker:
             if streams and work >= _BATCH:
                 work = 0
                 yield
+
+    def give_up(self, reason: str) -> None:
+        if reason not in self.uninspected:
+            self.uninspected.append(reason)
+
+    def _graph(
+        self, framework: Framework, array: object, nodes: dict[int, object]
+    ) -> Iterator[object]:
+        try:
+            yield from framework.graph(array, nodes)
+        except Exception as error:
+            self.give_up(faults.reason(f"reading a {framework.title} autograd graph", error))
 
     def _elements(self, array: object) -> Iterator[object]:
         """NumPy does not tell the garbage collector what an array of objects holds."""
@@ -153,13 +171,11 @@ class Walker:
     def _collect(self, root: Root, framework: Framework, array: object) -> bool:
         """Add an array's memory to a root. Return whether there is a graph behind it."""
         if (cached := self.arrays.get(id(array))) is None:
-            try:
-                cached = array, self._readers[framework](array)
-            except Exception as error:  # a wrapper has no memory of its own to show
-                faults.record(f"finding the memory of a {framework.title} array", error)
-                cached = array, []
-            self.arrays[id(array)] = cached
-        for block in (blocks := cached[1]):
+            cached = self.arrays[id(array)] = (array, *self._read(framework, array))
+        _, blocks, has_graph = cached
+        if blocks and root.sample is None:
+            root.sample = array
+        for block in blocks:
             key = block[:2]
             if known := root.blocks.get(key):
                 root.blocks[key] = known._replace(
@@ -173,5 +189,13 @@ class Walker:
                 root.unowned.add(key)
         if blocks and framework.keeps_pool:
             root.pool = framework.title
-        # A loss that was moved to the CPU has no block, and keeps its graph all the same.
-        return blocks[0].role == "activations" if blocks else framework.has_graph(array)
+        return has_graph
+
+    def _read(self, framework: Framework, array: object) -> tuple[list[Block], bool]:
+        try:
+            blocks = self._readers[framework](array)
+            # A loss that was moved to the CPU has no block, and keeps its graph all the same.
+            return blocks, blocks[0].role == "activations" if blocks else framework.has_graph(array)
+        except Exception as error:
+            self.give_up(faults.reason(f"finding the memory of a {framework.title} array", error))
+            return [], False

@@ -45,11 +45,12 @@ def explain(context: Context, name: str | None = None) -> Explanation:
     shell, frameworks, gpus = context.shell, context.frameworks, by_key(context.read_gpus())
     contexts = {device.key: device for device in cuda.contexts()}
     devices, lot = [], context.shared.get(Lot)
+    paths.check_length(name or "")
     with searching(shell, frameworks) as search:
         if name:
             _focus(search, name)
         search_everything(search, frameworks, _ELSEWHERE_SECONDS)
-        holdings = Holdings(search, frameworks)
+        holdings = Holdings(search, context)
         for key in {**gpus, **contexts}:
             gpu, device = gpus.get(key), contexts.get(key)
             own, children = (gpu["own"], gpu["children"]) if gpu else (None, 0)
@@ -114,7 +115,7 @@ def _focus(search: Search, path: str) -> None:
         raise ValueError(retained.no_such_path(path, variables))
     head = paths.head(path)
     kind: PartKind = "variable" if head in variables else "library"
-    search.add_focus(path.removesuffix("[...]"), place.value, head, kind)
+    search.add_focus(path.removesuffix("[...]"), place, head, kind)
 
 
 def _part(
@@ -128,7 +129,7 @@ def _below(holdings: Holdings, ordinal: int, focus: str | None) -> list[Holding]
     if not focus:
         return here
     path = focus.removesuffix("[...]")
-    return [each for each in here if f"{each.root.path}.".startswith((f"{path}.", f"{path}["))]
+    return [each for each in here if each.root.path == path or paths.is_below(each.root.path, path)]
 
 
 def _parked(holdings: Holdings, ordinal: int, focus: str | None, total: int) -> list[Part]:
@@ -153,8 +154,8 @@ def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None
         parts += (_describe(context, holdings, each) for each in shown)
         if rest := entries[len(shown) :]:
             size = sum(each.bytes for each in rest)
-            steps = [s for each in rest[:40] for s in holdings.steps(each) or ()]
             whole = size >= MIB and (len(rest) <= 40 or kind == "output")
+            steps = [s for each in rest for s in holdings.steps(each) or ()] if whole else []
             remedy = remedies.from_steps(steps) if whole else remedies.none()
             label = f"{len(rest):,} smaller {plural if len(rest) > 1 else kind}"
             parts.append(_part(kind, label, size, "", remedy))
@@ -162,6 +163,8 @@ def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None
 
 
 def _describe(context: Context, holdings: Holdings, holding: Holding) -> Part:
+    if holding.label == elsewhere.UNINSPECTED:
+        return _uninspected(holding.bytes, holdings.search)
     root, steps, label = holding.root, holdings.steps(holding), holding.label
     details = [f"in {len(holding.blocks):,} tensors"] if len(holding.blocks) > 1 else []
     if holdings.is_small_view(holding):
@@ -224,8 +227,15 @@ def _balance(
     return [*parts, _part("context", label, own - sum(p["bytes"] for p in parts), detail, remedy)]
 
 
+def _uninspected(size: int, search: Search) -> Part:
+    detail = "; ".join(search.walker.uninspected)
+    return _part("unreachable", elsewhere.UNINSPECTED, size, detail, remedies.none())
+
+
 def _remainder(size: int, search: Search, *, traced: bool = False) -> Part:
     """What is in use, and in no array that could be found."""
+    if search.walker.uninspected:
+        return _uninspected(size, search)
     if search.skipped:
         detail = f"most likely in {listed(search.skipped, most=3)}"
         return _part("unreachable", elsewhere.UNSEARCHED, size, detail, remedies.none())

@@ -17,6 +17,7 @@ from ..protocol import DeviceKey, Gpu, Setting, State, by_key
 from .visible_devices import ORDER, VISIBLE, matching, matching_unprefixed, parse
 
 _ASK_CUDA = "import sys; sys.path.append(sys.argv[1]); import kernel.cuda as c; c.print_devices()"
+_LONGEST = 4000  # characters
 _UNNAMED = "whichever GPUs CUDA finds: none can be named, and %gpumem doctor says why"
 
 
@@ -72,7 +73,8 @@ class Selection:
 
     def use(self, wanted: str | None, gpus: list[Gpu]) -> Setting:
         """Choose, or with None describe the choice. After cuInit nothing is changed."""
-        word = (wanted or "").strip().lower()
+        if len(word := (wanted or "").strip().lower()) > _LONGEST:
+            raise ValueError("that is too long to be a list of GPUs")
         chosen = None if wanted is None or word == "off" else self._resolve(wanted, gpus)
         if not cuda.started():
             if wanted is not None:

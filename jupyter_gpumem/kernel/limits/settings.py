@@ -17,6 +17,11 @@ from . import children as child_processes
 from . import selection
 
 _SMALLEST = 32 * MIB  # an allocator's first segment is 20 MiB
+_CHILDREN = (
+    "Each Python process that is started from now on gets the whole cap for itself.",
+    "It does not hold under python -E, -I or -S, or where a script replaces PYTHONPATH for a "
+    "Python that lacks jupyter_gpumem.",
+)
 
 
 def limit(context: Context, limit: object = None, children: bool = False) -> Setting:
@@ -97,10 +102,6 @@ class Settings:
         self.children = bool(children and limit)
         self._apply()
 
-    def after_cell(self) -> None:
-        if self.children and not child_processes.is_exported():  # the cell has set PYTHONPATH
-            child_processes.export(self.limit)
-
     def set_growth(self, growth: bool) -> None:
         self._growth = growth
         self._apply()
@@ -137,10 +138,10 @@ class Settings:
         if caps and limit.size is None:
             amount += f" ({limit})"
         notes = ["The CUDA context, a few hundred MiB, comes on top.", *self._lower_caps(limit)]
-        notes.append(
-            "Each Python process that is started from now on gets the whole cap for itself."
+        notes += (
+            _CHILDREN
             if self.children
-            else "Child processes are not capped; --children does that."
+            else ["Child processes are not capped; --children does that."]
         )
         warnings = [*self._excess(limit, gpus), *self._growth_problems()]
         loaded = [each.title for each in self._frameworks if each.imported()]
