@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 FRONT_END := $(shell find labextension/src labextension/style labextension/schema -type f)
 
-.PHONY: demo test test-unit test-frameworks test-gpu lint bench dev browser
+.PHONY: demo test test-unit test-frameworks test-contract test-gpu lint bench dev browser
 
 demo: dev
 	$(BIN)/python -m scripts.demo $(ARGS)
@@ -24,6 +24,12 @@ test-unit: dev
 test-frameworks: dev browser
 	$(BIN)/python -m scripts.environments
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m frameworks $(ARGS)
+
+# The contract suite on other releases of PyTorch, as in TORCH="2.6.0 2.9.1".
+test-contract: export GPUMEM_TORCH := $(TORCH)
+test-contract: dev
+	$(BIN)/python -m scripts.environments torch $(addprefix torch-,$(or $(TORCH),2.4.1 2.11.0))
+	$(BIN)/pytest -n $(JOBS) tests/frameworks/test_contract.py $(ARGS)
 
 # For a machine with a card. It uses $(PYTHON) as it is, and installs nothing.
 test-gpu:

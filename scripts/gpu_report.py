@@ -26,6 +26,7 @@ _FRAMEWORKS = ("torch", "tensorflow", "jax", "cupy", "paddlepaddle")
 # In order of importance, since time may run out.
 _TESTS = (
     "tests/machine/test_real_driver.py",
+    "tests/frameworks/test_contract.py",
     "tests/frameworks/test_park.py",
     "tests/frameworks/test_limit_matrix.py",
     "tests/frameworks/test_cupy_paddle.py",

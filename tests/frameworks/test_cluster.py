@@ -69,6 +69,7 @@ def test_show_free_and_limit(cluster, make_machine):
     assert (east.held(first.pid), west.held(second.pid)) == (GIB + CONTEXT, 2 * GIB + CONTEXT)
 
     kernel.run("%gpumem limit 3GB --on client")
+    assert "Nothing was changed" in kernel.run("%gpumem limit 448GB --on client").text
     late = cluster.join("late", east)
     kernel.run("assert not on('east', 2100) and not on('west', 1100) and not on('late', 3100)")
     kernel.run("assert on('late', 3000)")

@@ -48,9 +48,10 @@ def test_free_and_why_on_an_idle_kernel(panel):
     with notebook.giving_back(12):
         answer = panel.press("free")
     assert (answer["status"], answer["freed"]) == ("done", 12 * notebook.unit)
-    assert answer["kept"] == [{"label": f"Out[{shown}]", "bytes": 2 * notebook.unit}]
+    [kept] = answer["kept"]
+    assert (kept["label"], kept["bytes"]) == (f"Out[{shown}]", 2 * notebook.unit)
     with notebook.giving_back(2):
-        assert panel.press("free", all=True)["kept"] == []
+        assert panel.press("free", all=True, targets=kept["targets"])["kept"] == []
     assert notebook.run("assert kept.numel() == UNIT").count == shown + 2
 
 
