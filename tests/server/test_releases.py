@@ -47,7 +47,7 @@ def check_the_panel(server, kernel, actions=FIRST_ACTIONS):
 
 
 def check_the_magics(server, kernel, folder):
-    kernel.run("%load_ext jupyter_gpumem\nimport jupyter_gpumem as gm\nmodel = 1")
+    kernel.run("%load_ext jupyter_gpumem\nimport jupyter_gpumem as gm\nmodel = open(gm.__file__)")
     assert kernel.value("gm.__file__").startswith(str(folder))
     assert "25%" in kernel.run("%gpumem limit").text
     for line in ("", "limit 2GB", "growth off", "use", "why", "free model", "doctor"):
