@@ -10,8 +10,8 @@ import sys
 import time
 
 from benchmarks.common import row
-from jupyter_gpumem.kernel.limits import children
-from jupyter_gpumem.kernel.sizes import parse_limit
+from jupyter_gpumem.core.sizes import parse_limit
+from jupyter_gpumem.features.limit import children
 
 ROUNDS, TARGET_MS = 100, 10
 

@@ -11,14 +11,16 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from . import doctor, launch
-from .actions import kill, policy
-from .kernel.commands import COMMANDS, TIMEOUT
-from .kernel.sizes import join_duration
+from . import policy
+from .commands import COMMANDS, TIMEOUT
+from .core.sizes import join_duration
+from .core.text import snapshot_text
+from .features.doctor import checks
+from .features.stop import kill
+from .features.wait import launch
 from .machine.processes.scanner import SHORTEST_INTERVAL
 from .machine.readings import Viewer
 from .monitor.monitor import Monitor
-from .render.text import snapshot_text
 
 _WATCH_SECONDS = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -72,9 +74,9 @@ def _show(monitor: Monitor, *, as_json: bool, watch: bool) -> int:
 
 
 def _doctor(monitor: Monitor, *, allocate: bool) -> int:
-    findings = doctor.diagnose(monitor, allocate=allocate)
-    _say(doctor.report(findings))
-    return kill.FAILED if any(each.level == doctor.PROBLEM for each in findings) else kill.DONE
+    findings = checks.diagnose(monitor, allocate=allocate)
+    _say(checks.report(findings))
+    return kill.FAILED if any(each.level == checks.PROBLEM for each in findings) else kill.DONE
 
 
 _COMMANDS: dict[str, Callable[..., int]] = {

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from jupyter_gpumem.kernel.limits import children
-from jupyter_gpumem.kernel.sizes import parse_limit
+from jupyter_gpumem.core.sizes import parse_limit
+from jupyter_gpumem.features.limit import children
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from ..kernel.commands import Result
-from ..kernel.compat import current_status
-from ..kernel.folder import socket_owner
-from ..kernel.protocol import PROTOCOL, STATUS_SECONDS, Gpu, Status, encode
+from ..commands import Result
+from ..compat import current_status
+from ..core.folder import socket_owner
+from ..core.messages import PROTOCOL, STATUS_SECONDS, Gpu, Status, encode
 from ..machine.processes import system
 
 Progress = Literal["queued", "running"]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..kernel.protocol import Counters, Status, combined, device_key
-from ..kernel.sizes import known_sum
+from ..core.messages import Counters, Status, combined, device_key
+from ..core.sizes import known_sum
 from ..machine.attribution.driver_pids import DriverPids, local_sizes, match_pids
 from ..machine.attribution.groups import Group, Grouping, group_processes
 from ..machine.attribution.refusals import refusal

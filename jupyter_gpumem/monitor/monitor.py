@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..kernel.folder import VARIABLE, runtime_folder
-from ..kernel.protocol import SNAPSHOT_SECONDS, Status
+from ..core.folder import VARIABLE, runtime_folder
+from ..core.messages import SNAPSHOT_SECONDS, Status
 from ..machine.nvml import Driver
 from ..machine.processes.scanner import Scanner
 from ..machine.readings import DriverReading, Problem, Viewer

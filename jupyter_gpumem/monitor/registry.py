@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..kernel.folder import runtime_folder
+from ..core.folder import runtime_folder
 from ..machine.processes import system
 from .snapshot import HolderState
 

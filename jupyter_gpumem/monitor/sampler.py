@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from ..kernel.threads import start_thread
+from ..core.threads import start_thread
 
 T = TypeVar("T")
 IDLE_SECONDS = 30.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..kernel.protocol import Gpu, Status, Worker
+from ..core.messages import Gpu, Status, Worker
 from ..machine.attribution.groups import Group, Grouping
 from .snapshot import Holder, Snapshot, anonymous
 

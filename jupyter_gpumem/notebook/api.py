@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
-from ..actions import waiting
-from ..kernel import cuda
-from ..kernel.limits.selection import Selection
-from ..kernel.parking.progress import Progress
-from ..kernel.protocol import DeviceKey, by_key, device_key
-from ..kernel.sizes import parse_duration, parse_size
+from ..core import cuda
+from ..core.messages import DeviceKey, by_key, device_key
+from ..core.progress import Progress
+from ..core.sizes import parse_duration, parse_size
+from ..features.history import result as histories
+from ..features.history.measure import Measurement
+from ..features.limit.selection import Selection
+from ..features.wait import waiting
 from . import cluster, local, results
-from . import history as histories
-from .measure import Measurement
 
 if TYPE_CHECKING:
     from .widget import Watch

@@ -6,9 +6,9 @@ import difflib
 import re
 from typing import Any
 
-from ..kernel.arguments import Flag, Option, Words
-from ..kernel.commands import COMMANDS, Command
-from ..kernel.inspection import paths, retained
+from ..commands import COMMANDS, Command
+from ..core.arguments import Flag, Option, Words
+from ..memory import paths, retained
 
 HELP = ("help", "--help", "-h")
 _WORDS = {"limit": ["off"], "growth": ["on", "off"], "trace": ["on", "off"]}

@@ -13,11 +13,11 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..kernel.folder import runtime_folder
-from ..kernel.sizes import parse_limit
-from ..kernel.threads import start_thread
+from ..core import html, text
+from ..core.folder import runtime_folder
+from ..core.sizes import parse_limit
+from ..core.threads import start_thread
 from ..monitor.snapshot import Snapshot, anonymous
-from ..render import html, text
 from . import local, results
 
 _SECONDS = 15.0  # a worker's first look wakes its driver

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from .. import doctor
-from ..actions import kill
-from ..kernel.commands import COMMANDS, ON, Command
-from ..kernel.inspection import paths, retained
-from ..render.text import printable
+from ..commands import COMMANDS, ON, Command
+from ..core.text import printable
+from ..features.doctor import checks
+from ..features.stop import kill
+from ..memory import paths, retained
 from . import api, assistance, local, results
 
 
@@ -28,7 +28,7 @@ def _kill(*, pids: Sequence[int], yes: bool, **options: bool) -> None:
 
 
 def _doctor(*, allocate: bool) -> None:
-    print(doctor.report(doctor.diagnose(local.monitor(), allocate=allocate)))
+    print(checks.report(checks.diagnose(local.monitor(), allocate=allocate)))
 
 
 def _wait(size: str = "", timeout: str | None = None) -> None:

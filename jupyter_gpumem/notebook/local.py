@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
-from ..actions import policy
-from ..diagnosis.latest import Diagnoses
-from ..kernel import faults
-from ..kernel import session as sessions
-from ..kernel.commands import COMMANDS, Result
-from ..kernel.compat import current_status
-from ..kernel.protocol import Cause, Gpu
+from .. import policy
+from .. import session as sessions
+from ..commands import COMMANDS, Result
+from ..compat import current_status
+from ..core import faults
+from ..core.messages import Cause, Gpu
+from ..features.diagnose.latest import Diagnoses
 from ..machine.readings import Viewer
 from ..monitor.monitor import Monitor
 from . import results

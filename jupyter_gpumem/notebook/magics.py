@@ -22,9 +22,10 @@ from IPython.display import display
 from IPython.utils.text import DollarFormatter
 from traitlets import Bool
 
-from ..kernel import session, words
-from ..kernel.compat import current_status
-from ..kernel.shell import CellResult
+from .. import session
+from ..compat import current_status
+from ..core import words
+from ..core.shell import CellResult
 from . import assistance
 
 
@@ -98,12 +99,12 @@ class GpumemMagics(Magics):
         # A session of release 0.1.0 takes no facts.
         facts = getattr(self._session, "current_failure", None)
         if facts and self.hints:
-            from .hints import hint
+            from ..features.diagnose.hints import hint
 
             print(hint(facts))
         leak, notices = (getattr(self._session, name, None) for name in ("new_leak", "notices"))
         for line in [*(notices or ()), *([leak["message"]] if leak else ())] if self.hints else ():
-            from ..render.text import printable
+            from ..core.text import printable
 
             print(printable(f"gpumem: {line}"))
 

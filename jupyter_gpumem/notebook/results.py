@@ -6,14 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from ..kernel import protocol
-from ..kernel.commands import Result
-from ..kernel.limits.settings import worth_showing
-from ..kernel.protocol import CauseCode, State
-from ..kernel.sizes import format_bytes
+from ..commands import Result
+from ..core import html, messages, text
+from ..core.messages import CauseCode, State
+from ..core.sizes import format_bytes
+from ..features.limit.settings import worth_showing
+from ..features.why.result import Part, sections
 from ..monitor import snapshot
-from ..render import html, text
-from ..render.explanation import Part, sections
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -59,7 +58,7 @@ class Setting:
 def setting(result: Result) -> Setting:
     states = {each["name"]: each["state"] for each in result["states"]}
     reasons = {each["name"]: each["reason"] for each in result["states"]}
-    shown = tuple(each["name"] for each in worth_showing(cast("protocol.Setting", result)))
+    shown = tuple(each["name"] for each in worth_showing(cast("messages.Setting", result)))
     return _pick(Setting, {**result, "states": states, "reasons": reasons, "_shown": shown})
 
 

@@ -16,12 +16,12 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ..actions import policy
-from ..actions.stop import RefusedError, stop_confirmed
-from ..kernel import faults
-from ..kernel.commands import COMMANDS
-from ..kernel.protocol import Answer, refused
-from ..kernel.threads import start_thread
+from .. import policy
+from ..commands import COMMANDS
+from ..core import faults
+from ..core.messages import Answer, refused
+from ..core.threads import start_thread
+from ..features.stop.stopping import RefusedError, stop_confirmed
 from ..monitor.snapshot import anonymous
 from . import local
 

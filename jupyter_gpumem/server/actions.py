@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from jupyter_core.utils import ensure_async
 
-from ..actions import stop
-from ..kernel.commands import Command
-from ..kernel.folder import socket_owner
-from ..kernel.protocol import Answer, Gpu, refused
+from ..commands import Command
+from ..core.folder import socket_owner
+from ..core.messages import Answer, Gpu, refused
+from ..features.stop import stopping
 from ..monitor import agents
 from ..monitor.snapshot import Holder, Snapshot
 from ..monitor.survey import Survey
@@ -67,7 +67,7 @@ class Actions:
     async def run(self, holder: Holder, command: Command, arguments: Mapping[str, Any]) -> Answer:
         if command.run:
             return await self._send(holder, command, arguments)
-        stop.check_confirmed(self.kernels.monitor.last(), holder.id, arguments["pids"])
+        stopping.check_confirmed(self.kernels.monitor.last(), holder.id, arguments["pids"])
         return await self._own[command.name](holder, **arguments)
 
     async def _send(
@@ -180,9 +180,11 @@ class Actions:
     async def _stop(self, holder: Holder, pids: Sequence[int], *, bulk: bool) -> Answer:
         if not self.kernels.is_ours(holder):
             monitor = self.kernels.monitor
-            return await asyncio.to_thread(stop.stop_confirmed, monitor, holder.id, pids, bulk=bulk)
+            return await asyncio.to_thread(
+                stopping.stop_confirmed, monitor, holder.id, pids, bulk=bulk
+            )
         if bulk:
-            raise stop.RefusedError("a kernel of this server is never a stray")
+            raise stopping.RefusedError("a kernel of this server is never a stray")
         before = self.kernels.monitor.last()
         sessions = await ensure_async(self._sessions.list_sessions())
         own = [each["id"] for each in sessions if each["kernel"]["id"] == holder.kernel_id]
@@ -203,10 +205,10 @@ class Actions:
     async def _account(self, done: str, holder: Holder, before: Survey) -> Answer:
         await self.kernels.refresh()
         after, freed = await asyncio.to_thread(
-            stop.settle, self.kernels.monitor, before, set(holder.pids)
+            stopping.settle, self.kernels.monitor, before, set(holder.pids)
         )
-        sentences = [done, *([stop.describe_return(freed)] if holder.devices else [])]
-        sentences += stop.describe_remaining(after, set(holder.pids))
+        sentences = [done, *([stopping.describe_return(freed)] if holder.devices else [])]
+        sentences += stopping.describe_remaining(after, set(holder.pids))
         return Answer(
             status="done", message=" ".join(sentences), freed=freed if holder.pids else None
         )

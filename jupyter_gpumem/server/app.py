@@ -11,10 +11,10 @@ from jupyter_server.extension.application import ExtensionApp
 from traitlets import Any as Anything
 from traitlets import Bool, Float
 
-from ..diagnosis.latest import Diagnoses
-from ..kernel import faults
-from ..kernel.frameworks import PREALLOCATING
-from ..kernel.sizes import parse_limit
+from ..core import faults
+from ..core.sizes import parse_limit
+from ..features.diagnose.latest import Diagnoses
+from ..frameworks import PREALLOCATING
 from ..machine.readings import Problem, Viewer
 from ..monitor.monitor import Monitor
 from . import handlers

@@ -20,8 +20,8 @@ from typing import Any
 
 from jupyter_core.utils import ensure_async
 
-from ..kernel import faults
-from ..kernel.folder import runtime_folder, socket_path
+from ..core import faults
+from ..core.folder import runtime_folder, socket_path
 from .bootstrap import Defaults, local_pid, start_agent
 from .limits import LastingLimits
 

@@ -22,7 +22,7 @@ from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_core.utils import ensure_async
 
 from .. import kernel
-from ..kernel.folder import runtime_folder
+from ..core.folder import runtime_folder
 
 # A kernel serves its clients in the order in which they connect, and the others try every 100 ms.
 _RECONNECT_MILLISECONDS = 2

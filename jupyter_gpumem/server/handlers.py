@@ -10,11 +10,11 @@ from jupyter_core.utils import ensure_async
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from ..actions import policy
-from ..actions.stop import RefusedError
-from ..diagnosis.latest import Diagnoses
-from ..kernel.commands import COMMANDS, Permission
-from ..kernel.protocol import refused
+from .. import policy
+from ..commands import COMMANDS, Permission
+from ..core.messages import refused
+from ..features.diagnose.latest import Diagnoses
+from ..features.stop.stopping import RefusedError
 from ..machine.readings import Problem
 from ..monitor.snapshot import Holder, anonymous
 from .actions import Actions

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from ..kernel.commands import COMMANDS
+from ..commands import COMMANDS
 from ..monitor.registry import Kernel
 from .actions import Actions
 

@@ -13,13 +13,13 @@ from typing import Any
 
 from jupyter_core.utils import ensure_async
 
-from ..actions.policy import Access
-from ..kernel import faults
+from ..core import faults
 from ..machine.readings import Problem
 from ..monitor.monitor import Monitor
 from ..monitor.registry import Kernel, Publisher
 from ..monitor.snapshot import Holder, HolderState
 from ..monitor.survey import Survey
+from ..policy import Access
 from .attach import Attacher, Stage
 from .bootstrap import local_pid
 

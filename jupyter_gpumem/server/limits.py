@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import Collection
 from pathlib import Path
 
-from ..kernel.folder import socket_owner
-from ..kernel.protocol import STATUS_SECONDS
-from ..kernel.sizes import parse_limit
+from ..core.folder import socket_owner
+from ..core.messages import STATUS_SECONDS
+from ..core.sizes import parse_limit
 from ..monitor import agents
 from ..monitor.monitor import Monitor
 

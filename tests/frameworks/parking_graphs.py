@@ -9,9 +9,9 @@ import warnings
 
 import torch
 
-from jupyter_gpumem.kernel import frameworks
-from jupyter_gpumem.kernel.frameworks.parking import GUARD
-from jupyter_gpumem.kernel.parking import lot as lots
+from jupyter_gpumem import frameworks
+from jupyter_gpumem.features.park import parked as lots
+from jupyter_gpumem.frameworks.torch.move import GUARD
 
 MOVING = (lots.__file__, sys.modules[lots.Mover.__module__].__file__)
 

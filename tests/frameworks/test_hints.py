@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from jupyter_gpumem.kernel.sizes import format_bytes
+from jupyter_gpumem.core.sizes import format_bytes
 from tests.frameworks.holding import Notebook
 from tests.machine.scenes import NOBODY, Place, needs_root
 from tests.support.server import add_kernelspec

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jupyter_gpumem.kernel.sizes import format_bytes
+from jupyter_gpumem.core.sizes import format_bytes
 from tests.frameworks.holding import Notebook
 
 pytestmark = pytest.mark.frameworks

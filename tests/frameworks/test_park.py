@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from jupyter_gpumem.kernel.frameworks.parking import GUARD
-from jupyter_gpumem.kernel.sizes import format_bytes
+from jupyter_gpumem.core.sizes import format_bytes
+from jupyter_gpumem.frameworks.torch.move import GUARD
 from tests.frameworks.holding import Notebook
 from tests.support import CONTEXT, MIB, ROOT, wait_for
 from tests.support.server import add_kernelspec

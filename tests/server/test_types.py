@@ -4,8 +4,8 @@ import json
 import subprocess
 import typing
 
-from jupyter_gpumem.kernel.commands import COMMANDS
-from jupyter_gpumem.kernel.protocol import PartKind
+from jupyter_gpumem.commands import COMMANDS
+from jupyter_gpumem.core.messages import PartKind
 from jupyter_gpumem.monitor.snapshot import HolderKind, HolderState, Source
 from tests.machine.scenes import Place
 from tests.server.helpers import allocation, busy, confirmed

@@ -9,7 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import jupyter_gpumem as gm
-from jupyter_gpumem.kernel import cuda, faults, frameworks, session
+from jupyter_gpumem import frameworks, session
+from jupyter_gpumem.core import cuda, faults
 from jupyter_gpumem.notebook import local
 from tests.support import MIB
 from tests.unit import toy

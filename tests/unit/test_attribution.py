@@ -11,7 +11,8 @@ import random
 
 import pytest
 
-from jupyter_gpumem.actions import stop
+from jupyter_gpumem.core.text import snapshot_text
+from jupyter_gpumem.features.stop import stopping
 from jupyter_gpumem.machine.readings import (
     Device,
     DriverReading,
@@ -21,7 +22,6 @@ from jupyter_gpumem.machine.readings import (
     Viewer,
 )
 from jupyter_gpumem.monitor.holders import attribute
-from jupyter_gpumem.render.text import snapshot_text
 from tests.machine.scenes import checked
 from tests.support import GIB, MIB
 
@@ -248,8 +248,8 @@ def test_only_the_users_own_holders_of_a_gpu_can_be_stopped(worlds):
     allowed = 0
     for seed, world, snapshot in worlds:
         for pid in world.living if seed % 3 == 0 else ():
-            with contextlib.suppress(stop.RefusedError):
-                members = stop.target_of(snapshot, pid, force=True).members
+            with contextlib.suppress(stopping.RefusedError):
+                members = stopping.target_of(snapshot, pid, force=True).members
                 allowed += 1
                 assert all(each.uid == ME and each.pid not in (1, VIEWER) for each in members), seed
                 assert any(each.has_cuda or each.pid in world.keeps for each in members), seed

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jupyter_gpumem.kernel.arguments import Flag, Words
-from jupyter_gpumem.kernel.commands import COMMANDS, Command
+from jupyter_gpumem.commands import COMMANDS, Command
+from jupyter_gpumem.core.arguments import Flag, Words
 from jupyter_gpumem.notebook import local
 
 

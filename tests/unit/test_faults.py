@@ -2,8 +2,8 @@
 
 import pytest
 
-from jupyter_gpumem import doctor
-from jupyter_gpumem.kernel import faults
+from jupyter_gpumem.core import faults
+from jupyter_gpumem.features.doctor import checks
 from jupyter_gpumem.notebook import local
 from tests.support import MIB
 
@@ -18,7 +18,7 @@ def test_a_private_api_that_has_moved_is_in_doctors_findings(notebook, monkeypat
     monkeypatch.setattr(notebook.adapter, "blocks", moved)
     notebook.run("x = [take(1) for _ in range(64)]")
     assert ("unreachable", 64) in notebook.parts().values()
-    [finding] = doctor._faults(local.monitor().snapshot())
+    [finding] = checks._faults(local.monitor().snapshot())
     assert "AttributeError: the private API has moved (test_faults.py:" in finding.message
     del notebook.names["x"]
     assert notebook.gpu.allocated == 0  # the error's frames are not kept

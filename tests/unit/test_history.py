@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import jupyter_gpumem as gm
-from jupyter_gpumem.kernel.history.record import Record
+from jupyter_gpumem.features.history.record import Record
 from jupyter_gpumem.notebook import local
 from tests.support import MIB
 

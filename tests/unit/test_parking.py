@@ -8,7 +8,8 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 import jupyter_gpumem as gm
-from jupyter_gpumem.kernel.parking import gate, progress, ram
+from jupyter_gpumem.core import progress
+from jupyter_gpumem.features.park import gate, ram
 from tests.support import GIB
 
 STAY = [

@@ -2,9 +2,9 @@
 
 import pytest
 
-from jupyter_gpumem.actions.policy import Access, Caller, offer
 from jupyter_gpumem.monitor.snapshot import Holder
 from jupyter_gpumem.monitor.survey import Survey
+from jupyter_gpumem.policy import Access, Caller, offer
 
 KERNEL = Holder("kernel", "kernel", "a.ipynb", pids=(10,))
 JOB = Holder("job", "process", "train.py", pids=(20,))

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import jupyter_gpumem as gm
-from jupyter_gpumem.kernel.inspection.hooks import Stores
+from jupyter_gpumem.memory.hooks import Stores
 from jupyter_gpumem.notebook import local
 from tests.support import MIB
 from tests.unit import toy

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from jupyter_gpumem.kernel.sizes import Limit, format_bytes, parse_limit
+from jupyter_gpumem.core.sizes import Limit, format_bytes, parse_limit
 from tests.support import GIB, MIB
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jupyter_gpumem.kernel.limits.visible_devices import VISIBLE, parse
+from jupyter_gpumem.features.limit.visible_devices import VISIBLE, parse
 
 GPUS = [{"index": index, "uuid": uuid} for index, uuid in enumerate(["GPU-ab-1", "GPU-ac-2"])]
 

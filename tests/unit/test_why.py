@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import jupyter_gpumem as gm
-from jupyter_gpumem.kernel.inspection.search import search_session, searching
+from jupyter_gpumem.memory.search import search_session, searching
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from jupyter_gpumem.kernel.commands import COMMANDS
-from jupyter_gpumem.kernel.limits import children
-from jupyter_gpumem.kernel.sizes import parse_duration
-from jupyter_gpumem.kernel.words import without_comment
+from jupyter_gpumem.commands import COMMANDS
+from jupyter_gpumem.core.sizes import parse_duration
+from jupyter_gpumem.core.words import without_comment
+from jupyter_gpumem.features.limit import children
 
 
 def read(line):

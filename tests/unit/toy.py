@@ -3,9 +3,9 @@
 import os
 import weakref
 
-from jupyter_gpumem.kernel import cuda
-from jupyter_gpumem.kernel.frameworks.base import Block, Framework
-from jupyter_gpumem.kernel.protocol import device_key
+from jupyter_gpumem.core import cuda
+from jupyter_gpumem.core.messages import device_key
+from jupyter_gpumem.frameworks.base import Block, Framework
 from jupyter_gpumem.machine.readings import (
     Device,
     DriverReading,

@@ -1,1 +1,0 @@
-"""What a caller may do to a holder, and stopping one."""

@@ -1,0 +1,1 @@
+"""What every other part uses: sizes, messages, arguments, text and faults."""

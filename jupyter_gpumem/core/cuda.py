@@ -1,0 +1,94 @@
+"""Questions to the CUDA driver that neither start it nor create a context."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+import uuid
+from typing import NamedTuple
+
+from .messages import DeviceKey
+
+_NOT_INITIALIZED, _STUB_LIBRARY = 3, 34  # the toolkit's stub answers every call with 34
+_NAME = "libcuda.so.1"
+_library: ctypes.CDLL | None = None
+_known: dict[int, tuple[int, DeviceKey, int]] = {}  # handle, key and size, which cuInit fixes
+
+
+class Device(NamedTuple):
+    ordinal: int
+    key: DeviceKey
+    total: int
+    has_context: bool
+
+
+def _driver(*, load: bool = False) -> ctypes.CDLL | None:
+    global _library
+    if _library is None and sys.platform == "win32":
+        with contextlib.suppress(OSError):
+            _library = ctypes.WinDLL("nvcuda.dll")
+    elif _library is None:
+        # Most kernels have not loaded it. CDLL would raise, and a debugger can pause on that.
+        dlopen = ctypes.CDLL(None).dlopen
+        dlopen.restype = ctypes.c_void_p
+        if dlopen(_NAME.encode(), os.RTLD_NOW | (0 if load else os.RTLD_NOLOAD)):
+            _library = ctypes.CDLL(_NAME)
+    return _library
+
+
+def started() -> bool:
+    """Whether cuInit has been called, which fixes the choice of GPUs."""
+    driver = _driver()
+    if driver is None:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) not in (
+        _NOT_INITIALIZED,
+        _STUB_LIBRARY,
+    )
+
+
+def start() -> None:
+    """Call cuInit. Only for the moment at which a framework is about to do the same."""
+    if driver := _driver(load=True):
+        driver.cuInit(0)
+
+
+def devices() -> list[Device]:
+    """The visible GPUs in CUDA's order; none before cuInit."""
+    driver, count = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    found, flags, active = [], ctypes.c_uint(), ctypes.c_int()
+    for ordinal in range(count.value):
+        if known := _known.get(ordinal) or _identify(driver, ordinal):
+            handle, key, total = known
+            state = ctypes.byref(flags), ctypes.byref(active)
+            if not driver.cuDevicePrimaryCtxGetState(handle, *state):
+                found.append(Device(ordinal, key, total, bool(active.value)))
+    return found
+
+
+def _identify(driver: ctypes.CDLL, ordinal: int) -> tuple[int, DeviceKey, int] | None:
+    # Only the second version tells a MIG instance from its parent.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
+    raw, total, handle = ctypes.create_string_buffer(16), ctypes.c_size_t(), ctypes.c_int()
+    if not (
+        driver.cuDeviceGet(ctypes.byref(handle), ordinal)
+        or get_uuid(raw, handle)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(total), handle)
+    ):
+        _known[ordinal] = handle.value, DeviceKey(str(uuid.UUID(bytes=raw.raw))), total.value
+    return _known.get(ordinal)
+
+
+def contexts() -> list[Device]:
+    """The GPUs on which this process has a context: the only ones that are safe to ask about."""
+    return [device for device in devices() if device.has_context]
+
+
+def print_devices() -> None:
+    """For a child process, which may start CUDA where the kernel must not."""
+    start()
+    sys.stdout.write(" ".join(device.key for device in devices()))

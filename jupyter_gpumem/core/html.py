@@ -1,0 +1,88 @@
+"""Static HTML for notebook output. Styles are inline, so that it survives export."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from html import escape
+
+from .sizes import format_bytes
+from .text import Row, Section, printable
+
+_CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0"
+_QUIET = "color:var(--jp-content-font-color2,#616161)"
+_COLOURS = {  # as in the panel
+    "weights": "#2f84d6",
+    "gradients": "#4bb8d9",
+    "optimizer state": "#9467d0",
+    "activations": "#c9a227",
+    "hooks": "#d16ba5",
+    "other variables": "#1fa187",
+    "libraries": "#a17c62",
+    "tracebacks": "#d9534f",
+    "outputs": "#e58a3c",
+    "children": "#7fa83a",
+    "unreachable": "#55606b",
+    "cache": "#b9c7d6",
+}
+
+
+def _text(value: str) -> str:
+    # In spans of their own, two dollar signs do not start a formula.
+    return escape(printable(value)).replace("$", "<span>$</span>")
+
+
+def _paragraphs(lines: Sequence[str]) -> str:
+    return "".join(f'<p style="margin:4px 0">{_text(line)}</p>' for line in lines)
+
+
+def _bar(share: float | None) -> str:
+    if share is None:
+        return ""
+    return (
+        '<div style="width:100px;margin-top:4px;background:var(--jp-layout-color2,#eee)">'
+        f'<div style="height:8px;width:{max(1, min(100, round(share * 100)))}%;'
+        'background:var(--jp-brand-color1,#1976d2)"></div></div>'
+    )
+
+
+def _stack(segments: Mapping[str, int]) -> str:
+    bar = legend = ""
+    for name, size in segments.items():
+        colour = f"background:{_COLOURS.get(name, '#8c8c8c')}"
+        bar += f'<span style="flex:{size / 1e6:.3f} 0 2px;{colour}"></span>'
+        swatch = f'<span style="display:inline-block;width:8px;height:8px;{colour}"></span>'
+        legend += (
+            f'<span style="white-space:nowrap">{swatch} {name} {format_bytes(size)}</span>&emsp; '
+        )
+    return bar and f'<div style="display:flex;gap:1px;height:12px;margin:4px 0">{bar}</div>{legend}'
+
+
+def _row(row: Row) -> str:
+    name = f"<b>{_text(row.name)}</b>" if row.current else _text(row.name)
+    details = "<br>".join(_text(line) for line in (row.details, *row.remarks) if line)
+    if row.code:
+        code = "\n".join(escape(printable(line)) for line in row.code)
+        details += (
+            f'<pre style="margin:2px 0;padding:0;white-space:pre-wrap;user-select:all">{code}</pre>'
+        )
+    return (
+        '<tr style="background:none">'
+        f'<td style="{_CELL};padding-left:12px;min-width:14em">{name}</td>'
+        f'<td style="{_CELL};text-align:right;white-space:nowrap">{_text(row.amount)}</td>'
+        f'<td style="{_CELL}">{_bar(row.share)}</td>'
+        f'<td style="{_CELL};{_QUIET}">{details}</td></tr>'
+    )
+
+
+def table(leading: Sequence[str], parts: Sequence[Section], trailing: Sequence[str] = ()) -> str:
+    rows = "".join(
+        f'<tr style="background:none"><td colspan="4" style="{_CELL};padding-top:6px">'
+        f"<b>{_text(section.title)}</b>&ensp;{_text(section.summary)}{_stack(section.bar)}</td></tr>"
+        + "".join(map(_row, section.rows))
+        for section in parts
+    )
+    grid = f'<table style="margin:0;table-layout:auto;font-size:inherit">{rows}</table>'
+    return (
+        '<div class="gpumem-static tex2jax_ignore mathjax_ignore">'
+        f"{_paragraphs(leading)}{grid if parts else ''}{_paragraphs(trailing)}</div>"
+    )

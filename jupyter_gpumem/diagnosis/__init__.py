@@ -1,1 +1,0 @@
-"""From the facts of an out-of-memory error to its causes and their remedies."""

@@ -1,0 +1,99 @@
+"""The change and the peak of a stretch of code, by the frameworks' own counters."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+
+from ...core.messages import Counters, DeviceKey, Gpu, by_key
+from ...core.sizes import format_bytes, format_change, known_sum
+from ...core.threads import start_thread
+from ...notebook import local
+from .record import peak_between
+
+_SAMPLE_SECONDS = 0.01
+_UNTOUCHED = Counters(allocated=0, cached=0, peak=0, limit=None)
+
+
+@dataclass(frozen=True)
+class DeviceMeasurement:
+    index: int | None
+    change: int | None  # of the memory in use
+    peak: int | None
+    exact: bool  # otherwise the peak was sampled, and is a lower bound
+    driver_change: int | None  # with the cache and the context
+
+    def __str__(self) -> str:
+        figures = []
+        if self.change is not None:
+            peak = ("" if self.exact else "at least ") + format_bytes(self.peak)
+            figures.append(f"change {format_change(self.change)}, peak {peak}")
+        if self.driver_change is not None:
+            figures.append(f"change by the driver {format_change(self.driver_change)}")
+        name = "GPU" if self.index is None else f"GPU {self.index}"
+        return f"{name}: {'; '.join(figures) or 'unknown'}"
+
+
+class Measurement:
+    """A context manager. It only reads: the frameworks' peak counters are never reset."""
+
+    def __init__(self) -> None:
+        self.devices: list[DeviceMeasurement] = []
+        self._done = threading.Event()
+
+    @property
+    def change(self) -> int | None:
+        return known_sum([device.change for device in self.devices]) if self.devices else 0
+
+    @property
+    def peak(self) -> int | None:
+        """The sum of each GPU's peak."""
+        return known_sum([device.peak for device in self.devices]) if self.devices else 0
+
+    @property
+    def exact(self) -> bool:
+        return all(device.exact for device in self.devices)
+
+    def __enter__(self) -> Measurement:
+        self._session = local.session()
+        self._gpus = by_key(local.read_gpus(thorough=False))
+        self._highest: dict[DeviceKey, int] = {}
+        self._before = self._sample()
+        self._done.clear()
+        self._sampler = start_thread("gpumem-measure", self._follow)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._sampler.join()
+        gpus = by_key(local.read_gpus(thorough=False))
+        self.devices = [self._result(key, usage, gpus) for key, usage in self._sample().items()]
+
+    def _follow(self) -> None:
+        while not self._done.wait(_SAMPLE_SECONDS):
+            self._sample()
+
+    def _sample(self) -> dict[DeviceKey, Counters]:
+        usages = self._session.usage()
+        for key, usage in usages.items():
+            self._highest[key] = max(self._highest.get(key, 0), usage["allocated"] or 0)
+        return usages
+
+    def _result(
+        self, key: DeviceKey, after: Counters, gpus: dict[DeviceKey, Gpu]
+    ) -> DeviceMeasurement:
+        before = self._before.get(key, _UNTOUCHED)
+        then, now = self._gpus.get(key), gpus.get(key)
+        index, driver_change = now["index"] if now else None, None
+        if then and now and then["own"] is not None and now["own"] is not None:
+            driver_change = now["own"] - then["own"]
+        if after["allocated"] is None or "counted_at" in before or "counted_at" in after:
+            return DeviceMeasurement(index, None, None, False, driver_change)
+        peak, exact = peak_between(before, after, self._highest[key])
+        change = after["allocated"] - (before["allocated"] or 0)
+        return DeviceMeasurement(index, change, peak, exact, driver_change)
+
+    def __repr__(self) -> str:
+        if not self._done.is_set():
+            return "Measures inside a `with` block, and has not finished."
+        return "\n".join(map(str, self.devices)) or "No GPU memory was used."

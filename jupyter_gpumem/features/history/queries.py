@@ -1,0 +1,38 @@
+"""`%gpumem history` and `%gpumem trace`."""
+
+from __future__ import annotations
+
+from ...core import cuda
+from ...core.messages import History, Line, Trace
+from ...memory.lines import Lines
+from ...runtime.context import Context
+from .record import Record
+
+
+def history(context: Context) -> History:
+    record = context.shared.get(Record)
+    return History(cells=list(record.cells), dropped=record.dropped)
+
+
+def trace(context: Context, on: bool | None = None) -> Trace:
+    tracers = [each.tracer for each in context.frameworks]
+    for tracer in tracers if on is not None else ():
+        tracer.set(on=bool(on))
+    is_on = any(each.is_on for each in tracers)
+    states = [each.state() for each in tracers if each.is_on]
+    message = " ".join([f"Tracing is {'on' if is_on else 'off'}.", *filter(None, states)])
+    result = Trace(on=is_on, message=message, execution_count=None, lines=[], exact=True)
+    cells = [each for each in context.shared.get(Record).cells if each["source"]]
+    ours = ("%gpumem", "gm.")
+    cell = next((each for each in reversed(cells) if not each["source"].startswith(ours)), None)
+    if cell and is_on and on is None:
+        result["execution_count"], lines = cell["execution_count"], Lines(context.shell)
+        for device in cuda.contexts():
+            for tracer in tracers:
+                blocks, exact = tracer.at_peak(device.ordinal, cell["started"], cell["ended"])
+                result["exact"] &= exact
+                result["lines"] += (
+                    Line(key=device.key, origin=origin, bytes=size)
+                    for origin, size in lines.split(blocks)
+                )
+    return result

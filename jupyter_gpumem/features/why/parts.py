@@ -1,0 +1,306 @@
+"""Splitting the driver's figure for this kernel into parts that add up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...core import cuda, remedies
+from ...core.messages import (
+    Breakdown,
+    Explanation,
+    Gpu,
+    Part,
+    PartKind,
+    Remedy,
+    Role,
+    by_key,
+    combined,
+)
+from ...core.remedies import listed, step
+from ...core.sizes import MIB, format_bytes
+from ...frameworks import counters_on
+from ...frameworks.base import Framework, in_ram
+from ...memory import elsewhere, fragments, paths, retained
+from ...memory.holdings import Holding, Holdings
+from ...memory.search import Search, search_session, searching
+from ...runtime.context import Context
+from ..park.parked import Lot
+
+_MOST_ROWS = 12  # of each kind
+_PLURALS: dict[PartKind, str] = {
+    "variable": "variables",
+    "library": "parts of libraries",
+    "traceback": "tracebacks",
+    "output": "outputs",
+    "unreachable": "other parts",
+}
+_RESTART = Remedy(remedy="only a restart", loses="all variables", button=None)
+_GROWTH = "%gpumem growth on  # after a restart, before the first import"
+_ELSEWHERE_SECONDS = 1.0
+_MANY_BLOCKS = 2000
+_FRAGMENTED_BYTES = 64 * MIB
+FROZEN_LABEL = "gc.freeze()"
+UNFREEZE = step("gc[frozen]", code="import gc; gc.unfreeze()")
+FROZEN_BYTES = 64 * MIB  # less than this with no object is a library's workspace
+
+
+class Collected:
+    """The blocks that outlived a collection although nothing reaches them: they are no garbage."""
+
+    def __init__(self, _frameworks: object) -> None:
+        self.survivors: set[object] = set()
+
+
+def explain(context: Context, name: str | None = None) -> Explanation:
+    shell, frameworks, gpus = context.shell, context.frameworks, by_key(context.read_gpus())
+    contexts = {device.key: device for device in cuda.contexts()}
+    devices, lot = [], context.shared.get(Lot)
+    paths.check_length(name or "")
+    with searching(shell, frameworks) as search:
+        if name:
+            _focus(search, name)
+        search_everything(search, frameworks, _ELSEWHERE_SECONDS)
+        holdings = Holdings(search, context)
+        for key in {**gpus, **contexts}:
+            gpu, device = gpus.get(key), contexts.get(key)
+            own, children = (gpu["own"], gpu["children"]) if gpu else (None, 0)
+            parts = _found(context, holdings, device.ordinal, name) if device else []
+            total = None if own is None else own + children
+            if name:
+                total = sum(part["bytes"] for part in parts)
+            else:
+                parts = _balance(parts, search, holdings, device, frameworks, own)
+                parts += _children(gpu) if gpu else ()
+            parked = lot.by_gpu()[device.ordinal] if device else 0
+            if device and parked:
+                parts += _parked(holdings, device.ordinal, name, parked)
+            if total or (device and not name) or any(part["bytes"] for part in parts):
+                devices.append(
+                    Breakdown(
+                        uuid=gpu["uuid"] if gpu else f"GPU-{key}",
+                        index=gpu["index"] if gpu else None,
+                        ordinal=device.ordinal if device else None,
+                        bytes=total,
+                        parts=[part for part in parts if part["bytes"]],
+                    )
+                )
+        notes = skipped_notes(search)
+    if lot:
+        notes.append(
+            f"This kernel is parked, {format_bytes(lot.bytes)} in RAM. The next cell brings it "
+            "back, and so does `%gpumem unpark`."
+        )
+    if not devices:
+        notes.append(f"{name or 'This kernel'} holds no GPU memory.")
+    elif any(device["bytes"] is None for device in devices):
+        notes.append("The driver gives no figure for this kernel, so the context is left out.")
+    return Explanation(name=name, devices=devices, notes=notes)
+
+
+def search_everything(search: Search, frameworks: list[Framework], more_seconds: float) -> None:
+    search_session(search)
+    blocks = {}
+    for root in search.roots:
+        blocks.update(root.blocks)
+    found = sum(block.bytes for block in blocks.values() if block.ordinal >= 0)
+    if search.skipped and len(blocks) > _MANY_BLOCKS:
+        return  # what is missing is most likely more of the same
+    counters = (each for gpu in cuda.contexts() for each in counters_on(gpu, frameworks).values())
+    allocated = combined(counters)["allocated"]
+    search.deadline += more_seconds
+    elsewhere.search_elsewhere(
+        search, anything_missing=allocated is None or allocated - found >= MIB
+    )
+
+
+def skipped_notes(search: Search) -> list[str]:
+    skipped = listed(search.skipped, most=5)
+    return [f"Time ran out, so the search skipped part of {skipped}."] if skipped else []
+
+
+def _focus(search: Search, path: str) -> None:
+    variables = retained.variables(search.shell)
+    place = paths.resolve(path.removesuffix("[...]"), variables)
+    if place is None:
+        raise ValueError(retained.no_such_path(path, variables))
+    head = paths.head(path)
+    kind: PartKind = "variable" if head in variables else "library"
+    search.add_focus(path.removesuffix("[...]"), place, head, kind)
+
+
+def _part(
+    kind: PartKind, label: str, size: int, detail: str, remedy: Remedy, role: Role | None = None
+) -> Part:
+    return Part(kind=kind, label=label, bytes=size, detail=detail, role=role, origin=None, **remedy)
+
+
+def _below(holdings: Holdings, ordinal: int, focus: str | None) -> list[Holding]:
+    here = [each for each in holdings.all if each.ordinal == ordinal]
+    if not focus:
+        return here
+    path = focus.removesuffix("[...]")
+    return [each for each in here if each.root.path == path or paths.is_below(each.root.path, path)]
+
+
+def _parked(holdings: Holdings, ordinal: int, focus: str | None, total: int) -> list[Part]:
+    """These are in RAM, so they do not count towards the driver's figure."""
+    found, remedy = _below(holdings, in_ram(ordinal), focus), remedies.none("%gpumem unpark")
+    parts = [
+        _part("parked", each.label, each.bytes, "", remedy, each.role)
+        for each in found[:_MOST_ROWS]
+    ]
+    whole = sum(each.bytes for each in found) if focus else total
+    rest = whole - sum(part["bytes"] for part in parts)
+    return [*parts, _part("parked", "other tensors", max(0, rest), "", remedy)]
+
+
+def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None) -> list[Part]:
+    """A part for each variable, largest first, and then for each library, traceback and output."""
+    here = _below(holdings, ordinal, focus)
+    parts: list[Part] = []
+    for kind, plural in _PLURALS.items():
+        entries = [each for each in here if each.root.kind == kind]
+        shown = [each for each in entries[:_MOST_ROWS] if each.bytes >= MIB or focus]
+        parts += (_describe(context, holdings, each) for each in shown)
+        if rest := entries[len(shown) :]:
+            size = sum(each.bytes for each in rest)
+            whole = size >= MIB and (len(rest) <= 40 or kind == "output")
+            steps = [s for each in rest for s in holdings.steps(each) or ()] if whole else []
+            remedy = remedies.from_steps(steps) if whole else remedies.none()
+            label = f"{len(rest):,} smaller {plural if len(rest) > 1 else kind}"
+            parts.append(_part(kind, label, size, "", remedy))
+    return parts
+
+
+def _describe(context: Context, holdings: Holdings, holding: Holding) -> Part:
+    if holding.label == elsewhere.UNINSPECTED:
+        return _uninspected(holding.bytes, holdings.search)
+    root, steps, label = holding.root, holdings.steps(holding), holding.label
+    details = [f"in {len(holding.blocks):,} tensors"] if len(holding.blocks) > 1 else []
+    if holdings.is_small_view(holding):
+        viewed = sum(block.viewed for block in holding.blocks.values())
+        details.append(f"a view of {format_bytes(viewed)} that keeps all of its storage")
+    if (
+        root.kind == "variable"
+        and holding.role == "activations"
+        and root.in_graph & holding.blocks.keys()
+    ):
+        details.append("keeps an autograd graph alive; store .detach() or .item() instead")
+    if root.model and holding.role == "weights" and root.model.calls:
+        details.append("they can wait in RAM")
+    comment = f"returns it only to {root.pool}'s pool" if root.pool else ""
+    if root.kind == "unreachable" and context.shared.get(Collected).survivors.issuperset(
+        holding.blocks
+    ):
+        return _part("unreachable", "held by compiled code", holding.bytes, "", _RESTART)
+    if steps is None:
+        is_thread = label.startswith("thread ")
+        remedy = remedies.none("# it goes when that thread ends") if is_thread else _RESTART
+    else:
+        remedy = remedies.from_steps(steps, comment)
+    part = _part(root.kind, label, holding.bytes, "; ".join(details), remedy, holding.role)
+    return {**part, "origin": holdings.origins.of(holding.blocks)}
+
+
+def _balance(
+    found: list[Part],
+    search: Search,
+    holdings: Holdings,
+    device: cuda.Device | None,
+    frameworks: list[Framework],
+    own: int | None,
+) -> list[Part]:
+    """Add what the search cannot see, and make the sum the driver's figure."""
+    allocators = counters_on(device, frameworks) if device else {}
+    allocated = combined(allocators.values())["allocated"]
+    parts = _within(found, allocated)
+    rest = (allocated or 0) - sum(part["bytes"] for part in parts)
+    traced = holdings.origins.of_the_rest(device.ordinal, holdings.owner) if device else []
+    for origin, size in traced[:_MOST_ROWS]:
+        if origin and MIB <= size <= rest:
+            parts.append({**_remainder(size, search, traced=True), "origin": origin})
+            rest -= size
+    if rest >= MIB:
+        parts.append(_remainder(rest, search))
+    hidden_pools = []
+    for framework, counters in allocators.items():
+        if counters["cached"] is None:
+            hidden_pools += [f"{framework.title}'s pool"] * framework.keeps_pool
+        elif device:
+            parts += _cache(framework, device, counters["cached"], allocated or 0, holdings)
+    if own is None:
+        return parts
+    parts = _within(parts, own)
+    label = ", ".join([*hidden_pools, "context and libraries"])
+    detail = "the framework does not report its pool's size" if hidden_pools else ""
+    remedy = remedies.after_restart(_GROWTH) if hidden_pools else _RESTART
+    return [*parts, _part("context", label, own - sum(p["bytes"] for p in parts), detail, remedy)]
+
+
+def _uninspected(size: int, search: Search) -> Part:
+    detail = "; ".join(search.walker.uninspected)
+    return _part("unreachable", elsewhere.UNINSPECTED, size, detail, remedies.none())
+
+
+def _remainder(size: int, search: Search, *, traced: bool = False) -> Part:
+    """What is in use, and in no array that could be found."""
+    if search.walker.uninspected:
+        return _uninspected(size, search)
+    if search.skipped:
+        detail = f"most likely in {listed(search.skipped, most=3)}"
+        return _part("unreachable", elsewhere.UNSEARCHED, size, detail, remedies.none())
+    if elsewhere.is_frozen() and size >= FROZEN_BYTES:
+        detail = "frozen objects are never collected, even once nothing reaches them"
+        return _part("library", FROZEN_LABEL, size, detail, remedies.from_steps([UNFREEZE]))
+    if traced:
+        detail = "a workspace, or a tensor that no Python object reaches"
+        return _part("unreachable", "held by compiled code", size, detail, _RESTART)
+    detail = "what libraries such as cuBLAS keep, and what the allocator adds to each array"
+    return _part("unreachable", "workspaces and rounding", size, detail, _RESTART)
+
+
+def _cache(
+    framework: Framework, device: cuda.Device, cached: int, in_use: int, holdings: Holdings
+) -> Iterator[Part]:
+    title = framework.title
+    if framework.keeps_pool:
+        detail = f"free for {title} to reuse, but for nobody else"
+        yield _part("cache", f"{title}'s pool", cached, detail, remedies.after_restart(_GROWTH))
+        return
+    stranded = min(cached, framework.stranded(device))
+    yield _part("cache", f"{title}'s cache", cached - stranded, "", remedies.from_steps([]))
+    detail = f"{title} can reuse it, but gives back only whole segments"
+    if stranded < max(_FRAGMENTED_BYTES, in_use / 4):  # as in any healthy session
+        remedy = remedies.none("# it goes with the tensors beside it")
+    elif (pins := fragments.pins(framework, device, holdings)).pinned > stranded / 2:
+        detail = f"fragmentation: pinned by {pins.text}; {detail}"
+        remedy = remedies.from_steps(pins.steps)
+    else:
+        remedy = remedies.after_restart(f"{framework.defragment}  # after a restart")
+    yield _part("cache", f"{title}'s cache, between live tensors", stranded, detail, remedy)
+
+
+def _children(gpu: Gpu) -> Iterator[Part]:
+    workers = gpu.get("workers")
+    if workers is None:  # the caller is release 0.1.0
+        yield _part("children", "child processes", gpu["children"], "", remedies.none("%gpumem"))
+    for each in workers or ():
+        remedy = Remedy(
+            remedy=f"%gpumem kill {each['pid']}", loses="that process's work", button=None
+        )
+        yield _part(
+            "children",
+            f"{each['name']} (pid {each['pid']})",
+            each["bytes"],
+            "a child process",
+            remedy,
+        )
+
+
+def _within(parts: list[Part], total: int | None) -> list[Part]:
+    """Cut parts down to a total that a framework's double counting would exceed."""
+    if total is not None:
+        for part in parts:
+            part["bytes"] = min(part["bytes"], total)
+            total -= part["bytes"]
+    return parts

@@ -1,0 +1,34 @@
+"""One small adapter for each framework. None of them imports its framework."""
+
+from __future__ import annotations
+
+from ..core import cuda
+from ..core.messages import Counters
+from .base import Framework
+from .cupy import CuPy
+from .jax import Jax
+from .paddle import Paddle
+from .tensorflow import TensorFlow
+from .torch.adapter import PyTorch
+
+_ADAPTERS: tuple[type[Framework], ...] = (PyTorch, TensorFlow, Jax, Paddle, CuPy)
+# The packages of the frameworks and of the libraries whose classes are their models.
+LIBRARIES = {name for each in _ADAPTERS for name in (each.package, *each.libraries)}
+PACKAGES = [each.package for each in _ADAPTERS]
+POOLED = {each.title for each in _ADAPTERS if each.keeps_pool}
+PREALLOCATING = " and ".join(each.title for each in _ADAPTERS if each.growth_variable)
+
+
+def create() -> list[Framework]:
+    return [adapter() for adapter in _ADAPTERS]
+
+
+def growth_environment(frameworks: list[Framework]) -> dict[str, str]:
+    """The variables that make these frameworks take memory on demand."""
+    variables = (each.growth_variable for each in frameworks)
+    return {variable.name: variable.values[0] for variable in variables if variable}
+
+
+def counters_on(device: cuda.Device, frameworks: list[Framework]) -> dict[Framework, Counters]:
+    """The counters of each framework that runs on a device."""
+    return {each: counters for each in frameworks if (counters := each.counters(device))}

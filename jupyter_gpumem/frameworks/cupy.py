@@ -1,0 +1,134 @@
+"""CuPy: a limit on the default pool, which can only be set for the current GPU.
+
+Making a GPU current creates a context on it, and CuPy's variable would cap child processes.
+So the limit is set by the allocator, on whichever GPU the user is about to allocate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..core import cuda, faults
+from ..core.introspect import inherited
+from ..core.messages import Counters, Resource
+from ..core.threads import start_thread
+from .base import Block, Build, Framework
+
+T = TypeVar("T")
+
+
+class CuPy(Framework):
+    title = "CuPy"
+    package = "cupy"
+    distribution = "cupy-cuda12x or cupy-cuda13x"
+    trial = "import cupy; cupy.empty(1024)"
+    copy_call = "copy()"
+    uncap = "import cupy; cupy.get_default_memory_pool().set_limit(size=0)"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._theirs: dict[int, int] = {}  # by ordinal: the user's own limit, and 0 is none
+        self._current: dict[int, int] = {}  # and the one that we last left in force
+        self._used: set[int] = set()  # the ordinals on which its pool has been seen to hold memory
+
+    @property
+    def _pool(self) -> Any:
+        return self.module.get_default_memory_pool()
+
+    def build(self, folder: Path, distributions: Collection[str]) -> Build:
+        return super().build(folder, distributions)._replace(gpu=True)  # it has no other kind
+
+    def _started(self) -> bool:
+        return any(map(self._is_on, cuda.contexts()))
+
+    def _is_on(self, device: cuda.Device) -> bool:
+        """CuPy does not say whether it has started, and a context may be another framework's."""
+        if device.ordinal not in self._used:
+            with faults.contained("asking CuPy's pool"):
+                if device.ordinal in self._current or self._on(device, self._pool.total_bytes):
+                    self._used.add(device.ordinal)
+        return device.ordinal in self._used
+
+    def _hook(self) -> None:
+        """The allocator is the hook, and is in place only while there is a limit."""
+
+    def _uses_default_pool(self) -> bool:
+        return self.module.cuda.get_allocator() in (self._pool.malloc, self._allocate)
+
+    def _apply(self) -> None:
+        self._failure = None
+        if self._uses_default_pool():
+            self.module.cuda.set_allocator(
+                self._allocate if self.wanted.limit else self._pool.malloc
+            )
+        for device in filter(
+            self._is_on, cuda.contexts() if self.wanted.limit or self._current else ()
+        ):
+            self._on(device, self._set_limit)
+
+    def _catch_up(self) -> None:
+        if self.wanted.limit and self.module.cuda.get_allocator() == self._pool.malloc:
+            self._apply()
+
+    def _allocate(self, size: int) -> Any:
+        pool = self._pool
+        if size and pool.get_limit() != self._current.get(self.module.cuda.runtime.getDevice()):
+            self._set_limit()
+        return pool.malloc(size)
+
+    def _set_limit(self) -> None:
+        """On the current GPU, put the stricter of our limit and the user's own in force."""
+        ordinal, current = self.module.cuda.runtime.getDevice(), self._pool.get_limit()
+        if current != self._current.get(ordinal):
+            self._theirs[ordinal] = current
+        caps = [self._theirs[ordinal]]
+        if limit := self.wanted.limit:
+            caps += [limit.bytes_of(gpu.total) for gpu in cuda.devices() if gpu.ordinal == ordinal]
+        self._current[ordinal] = min(filter(None, caps), default=0)
+        self._pool.set_limit(size=self._current[ordinal])
+
+    def _on(self, device: cuda.Device, action: Callable[[], T]) -> T:
+        """Act in a thread of its own: switching back to GPU 0 would create a context there."""
+
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                self.module.cuda.runtime.setDevice(device.ordinal)
+                outcome.set_result(action())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        start_thread("gpumem-cupy", run)
+        return outcome.result()
+
+    def _cap_ignored(self) -> str | None:
+        if self.imported() and not self._uses_default_pool():
+            return "CuPy has been given an allocator that ignores the default pool's cap"
+        return None
+
+    def _counters(self, device: cuda.Device) -> Counters | None:
+        if not self._is_on(device):
+            return None
+        pool = self._pool
+        used, held, limit = self._on(
+            device, lambda: (pool.used_bytes(), pool.total_bytes(), pool.get_limit())
+        )
+        return Counters(allocated=used, cached=held - used, peak=None, limit=limit or None)
+
+    def release(self, device: cuda.Device) -> None:
+        self._on(device, self._pool.free_all_blocks)
+
+    def array_types(self) -> tuple[type, ...]:
+        return (self.module.ndarray,)
+
+    def blocks(self, array: object) -> Iterable[Block]:
+        memory = inherited(self.module.ndarray, "data", array).mem
+        viewed = inherited(self.module.ndarray, "nbytes", array)
+        yield Block(memory.device_id, memory.ptr, memory.size, viewed)
+
+    def exhausted(self, error: BaseException) -> Resource | None:
+        return "gpu" if isinstance(error, self.module.cuda.memory.OutOfMemoryError) else None

@@ -1,0 +1,163 @@
+"""JAX: one fraction, which its CUDA plugin reads from the environment when it is discovered.
+
+The variable is set for that moment only. Left in place it would cap child processes, and JAX
+falls back to the CPU when the user then sets its twin.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..core import cuda
+from ..core.environment import Override
+from ..core.introspect import error_text
+from ..core.messages import Counters, Resource, State
+from . import xla
+from .base import Block, GrowthVariable, first_match
+from .fixed import FixedAtStart
+from .torch.tracing import JaxTracer
+
+_BRIDGE = "jax._src.xla_bridge"
+# With a CUDA plugin, and in a jaxlib that has CUDA built in, such as 0.4.26.
+_OPTION_READERS = ("generate_pjrt_gpu_plugin_options", "make_gpu_client")
+_NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+class Jax(FixedAtStart):
+    title = "JAX"
+    package = "jax"
+    distribution = "jax[cuda12] or jax[cuda13]"
+    trial = "import jax, numpy; jax.device_put(numpy.zeros(1024, 'f'), jax.devices('gpu')[0])"
+    libraries = ("flax",)
+    growth_variable = GrowthVariable("XLA_PYTHON_CLIENT_PREALLOCATE", ("false", "False", "0"))
+    keeps_pool = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tracer = JaxTracer()
+        self._exported = False
+        self._was_read = False  # JAX has read its options while our fraction was in place
+        self._variable: Override | None = None
+
+    def growth_note(self) -> str | None:
+        folder = self.folder()
+        file = folder and folder.with_name("jaxlib") / "version.py"
+        release = file and first_match(file, r"""^_version = ["']0\.(\d+)""")
+        if release and int(release) >= 12:  # its default pool goes on growing
+            return None
+        return "JAX still stops at 75% of the GPU; %gpumem limit 1 lifts that."
+
+    def _started(self) -> bool:
+        try:
+            # Not backends_are_initialized(), whose lock is held while a backend starts.
+            # The plugins keep their options even after clear_backends().
+            bridge = sys.modules[_BRIDGE]
+            return bool(bridge._backends or getattr(bridge, "_plugins_registered", False))
+        except (KeyError, AttributeError):
+            return bool(cuda.contexts())
+
+    def _hook(self) -> None:
+        client = sys.modules.get("jaxlib.xla_client")
+        readers = [name for name in _OPTION_READERS if hasattr(client, name)]
+        for name in readers:
+            setattr(client, name, self._with_fraction(getattr(client, name)))
+        self._exported = not readers
+
+    def _with_fraction(self, read_options: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(read_options)
+        def capped(*args: object, **kwargs: object) -> object:
+            with self._guarded():
+                if self.given.limit:
+                    cuda.start()  # as JAX itself is about to
+                self._withdraw()  # one reader may call the other
+                self._export()
+                self._was_read = True
+            try:
+                return read_options(*args, **kwargs)
+            finally:
+                self._withdraw()
+
+        return capped
+
+    def _give(self) -> None:
+        if self._exported:
+            self._withdraw()
+            self._export()
+
+    def _export(self) -> None:
+        if self.given.limit is None:
+            return
+        self._variable = Override(_NEW_NAME if os.environ.get(_NEW_NAME) else _OLD_NAME)
+        theirs = float(self._variable.theirs() or 1)
+        self._variable.set(str(min(theirs, self._shared_fraction(self.given.limit))))
+
+    def _withdraw(self) -> None:
+        if self._variable:
+            self._variable.set(None)
+
+    def _catch_up(self) -> None:
+        if self._started():
+            self._withdraw()
+
+    def _state_once_started(self) -> tuple[State, str]:
+        if limit := self.given.limit:
+            if not (self._exported or self._was_read):
+                return "not applied", "this JAX read its options in a way that we did not see"
+            for device in cuda.contexts():
+                cap = (counters := self.counters(device)) and counters["limit"]
+                if cap and cap > 1.01 * limit.bytes_of(device.total):
+                    return "not applied", "JAX started with a larger fraction from its own options"
+        return super()._state_once_started()
+
+    def _pending_reason(self) -> str:
+        if self._exported:
+            return "exported as JAX's fraction variable, so child processes get it too"
+        return super()._pending_reason()
+
+    def _cap_ignored(self) -> str | None:
+        allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
+        if allocator not in ("default", "bfc"):
+            return f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} chooses an allocator that ignores caps"
+        return None
+
+    def _stats(self, device: cuda.Device) -> dict[str, int] | None:
+        backend = sys.modules[_BRIDGE]._backends.get("cuda")
+        gpus = backend.local_devices() if backend else ()
+        return next(
+            (gpu.memory_stats() for gpu in gpus if gpu.local_hardware_id == device.ordinal), None
+        )
+
+    def _counters(self, device: cuda.Device) -> Counters | None:
+        stats = self._stats(device)
+        if stats is None:
+            return None
+        is_ours = self.given.limit and (self._exported or self._was_read)
+        return Counters(
+            allocated=stats["bytes_in_use"],
+            cached=stats["pool_bytes"] - stats["bytes_in_use"],
+            peak=stats["peak_bytes_in_use"],
+            limit=stats["bytes_limit"] if is_ours else None,
+        )
+
+    def own_cap(self, device: cuda.Device) -> int | None:
+        return (self._stats(device) or {}).get("bytes_limit")
+
+    def array_types(self) -> tuple[type, ...]:
+        return (sys.modules["jax._src.array"].ArrayImpl,)
+
+    def blocks(self, array: Any) -> Iterable[Block]:
+        # Not addressable_shards, which the array caches in a cycle that would outlive `del`.
+        for shard in () if array.is_deleted() else array._arrays:
+            (gpu,) = shard.devices()
+            if gpu.platform == "gpu":
+                size = shard.on_device_size_in_bytes()
+                yield Block(gpu.local_hardware_id, shard.unsafe_buffer_pointer(), size, size)
+
+    def exhausted(self, error: BaseException) -> Resource | None:
+        # The same failure comes as a JaxRuntimeError or, from some paths, as a ValueError.
+        text = error_text(error) if isinstance(error, (RuntimeError, ValueError)) else ""
+        return xla.exhausted(text) if "RESOURCE_EXHAUSTED" in text else None

@@ -1,0 +1,318 @@
+"""PyTorch: a fraction for each GPU, which can change at any time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import os
+import re
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...core import cuda, faults
+from ...core.introspect import error_text, failed_call, inherited
+from ...core.messages import Counters, Resource, State
+from ...core.sizes import format_bytes
+from ..base import Block, Build, Figures, Framework, Segment, first_match, release_of, size_in
+from . import autograd, tensors
+from .pools import CustomPools
+from .tracing import TorchTracer
+
+_NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
+_PINNING = r"pin_memory|cudaHostRegister|(?s:cpu.*non_blocking *= *True)"
+# By the first release that is free of it.
+_LIMITATIONS = {
+    (2, 4): "it is older than the oldest tested release, 2.4, and `trace` does not work",
+    (2, 6): "a limit replaces a fraction that you set before gpumem was loaded",
+    (2, 10): "a limit holds on a second GPU only after the first cell that uses that GPU",
+    (2, 12): "it cannot park",
+}
+
+
+class PyTorch(Framework):
+    title = "PyTorch"
+    package = "torch"
+    counts_on_the_host = True
+    distribution = "the CUDA build of torch"
+    trial = "import torch; torch.empty(1024, device='cuda')"
+    copy_call = "clone()"
+    defragment = "%env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    uncap = "import torch; torch.cuda.set_per_process_memory_fraction(1.0)"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._theirs: dict[int, float] = {}  # by ordinal: the fraction that the user chose
+        self._current: dict[int, float] = {}  # and the one that we last left in force
+        self._late = False
+        self._makes_contexts = False
+        self._missed_a_fraction = False  # the user may have set one that this release cannot tell
+        self._covers_all = False  # each visible GPU has been given its fraction
+        self._pools = CustomPools()
+        self.tracer: TorchTracer = TorchTracer(self.imported, self.memory_snapshot)
+        self._last: dict[int, Counters] = {}  # by ordinal, for when they cannot be read
+
+    def build(self, folder: Path, distributions: Collection[str]) -> Build:
+        version = first_match(folder / "version.py", r"^cuda\b.*= '([\d.]+)'")
+        rocm = first_match(folder / "version.py", r"^hip\b.*= '([\d.]+)")
+        return Build(bool(version), version, rocm=bool(rocm))
+
+    def _built_for_rocm(self) -> bool:
+        return bool(getattr(getattr(self.module, "version", None), "hip", None))
+
+    def limitations(self, version: str) -> list[str]:
+        return [text for fixed_in, text in _LIMITATIONS.items() if release_of(version) < fixed_in]
+
+    def _observe(self) -> None:
+        self._follow_pools()
+        if not hasattr(self.module.cuda, "get_per_process_memory_fraction"):
+            self._missed_a_fraction = self._started()
+            self._configure()  # whose hook is then the only way to know the user's own fraction
+
+    def _follow_pools(self) -> None:
+        with faults.contained("following PyTorch's memory pools"):
+            self._pools.hook(self.module.cuda.memory, started=self._started())
+
+    def after_cell(self) -> list[str]:
+        for device in cuda.contexts() if self._pools.exist else ():
+            self.counters(device)  # which the agent cannot read for itself
+        return super().after_cell()
+
+    def forget_devices(self) -> None:
+        # PyTorch 2.1 to 2.3 cache the count, and their start then fails an assertion.
+        with contextlib.suppress(AttributeError):
+            self.module.cuda.device_count.cache_clear()
+
+    def _started(self) -> bool:
+        return bool(self.module.cuda.is_initialized())
+
+    def _hook(self) -> None:
+        gpu = self.module.cuda
+        self._set_fraction = gpu.set_per_process_memory_fraction
+        # These make a GPU current, and so create a context on it, to set its fraction.
+        release = release_of(self.module.__version__)
+        self._makes_contexts = release < (2, 10) or self._backend() == "cudaMallocAsync"
+
+        @functools.wraps(self._set_fraction)
+        def set_fraction(fraction: float, device: Any = None) -> None:
+            self._set_fraction(fraction, device)
+            with self._guarded():
+                index = device if isinstance(device, int) else None
+                if index is None and device is not None:
+                    index = self.module.device(device).index
+                ordinal = gpu.current_device() if index is None else index
+                self._theirs[ordinal] = self._current[ordinal] = fraction
+                self._set_fractions()
+
+        gpu.set_per_process_memory_fraction = set_fraction
+        gpu.memory.set_per_process_memory_fraction = set_fraction
+        self._late = not hasattr(gpu, "_lazy_call")
+        if not self._late and not self._started():
+            gpu._lazy_call(self._on_start)
+
+    def _on_start(self) -> None:
+        with self._guarded():  # an error here would end CUDA for this process
+            self._set_fractions(starting=True)
+
+    def _apply(self) -> None:
+        self._failure = None
+        if self._started():
+            self._set_fractions()
+
+    def _catch_up(self) -> list[str]:
+        if not (self.wanted.limit and self._started()) or self._is_as_we_left_it():
+            return []
+        late = [device for device in cuda.contexts() if device.ordinal not in self._current]
+        self._set_fractions()
+        return [
+            f"the limit did not hold on cuda:{device.ordinal} in this cell, the first to use it, "
+            f"and PyTorch took {format_bytes(taken)} there. It holds from now on."
+            for device in late
+            if (taken := self.module.cuda.max_memory_reserved(device.ordinal))
+            > self.wanted.limit.bytes_of(device.total)
+        ]
+
+    def _is_as_we_left_it(self) -> bool:
+        """This runs after every cell, so it does not call the driver, which costs the GIL."""
+        if not self._covers_all or self._makes_contexts:
+            return self._covers_all
+        getter = self.module.cuda.get_per_process_memory_fraction
+        return all(getter(ordinal) == fraction for ordinal, fraction in self._current.items())
+
+    def _pending_reason(self) -> str:
+        if self._late:
+            return "takes effect only after the cell in which PyTorch starts on the GPU"
+        if self._makes_contexts:
+            return "takes effect when PyTorch starts; on any further GPU, after its first cell"
+        return super()._pending_reason()
+
+    def _state_once_started(self) -> tuple[State, str]:
+        if self.wanted.limit and self._late and not self._current:
+            return "pending", self._pending_reason()
+        uncapped = [each for each in cuda.devices() if each.ordinal not in self._current]
+        if self.wanted.limit and uncapped:
+            in_use = [each for each in uncapped if each.has_context]
+            names = ", ".join(f"cuda:{each.ordinal}" for each in in_use or uncapped)
+            return "not applied" if in_use else "pending", (
+                f"in force on the other GPUs, but on {names} only after the first cell that "
+                "uses it, since this PyTorch cannot cap a GPU before then"
+            )
+        if self.wanted.limit and self._missed_a_fraction:
+            return "applied", "in force now, in place of any fraction that you set earlier"
+        return super()._state_once_started()
+
+    def _set_fractions(self, *, starting: bool = False) -> None:
+        if self.wanted.limit is None and not self._current:
+            return
+        gpu, devices = self.module.cuda, cuda.devices()
+        for device in devices:
+            if not self._makes_contexts:
+                self._set_stricter(device)
+            elif device.has_context:
+                with gpu.device(device.ordinal):
+                    self._set_stricter(device)
+            elif starting and device.ordinal == gpu.current_device():
+                with contextlib.suppress(RuntimeError):  # it is full, and the user wants another
+                    self._set_stricter(device)
+        self._covers_all = len(self._current) == len(devices)
+
+    def _set_stricter(self, device: cuda.Device) -> None:
+        """Put the stricter of our limit and the user's own fraction in force."""
+        ordinal, limit = device.ordinal, self.wanted.limit
+        getter = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        current = getter(ordinal) if getter else self._current.get(ordinal, 1.0)
+        if current != self._current.get(ordinal):
+            self._theirs[ordinal] = current
+        fraction = min(self._theirs[ordinal], limit.fraction_of(device.total) if limit else 1.0)
+        if fraction != current:
+            self._set_fraction(float(fraction), ordinal)
+            current = getter(ordinal) if getter else fraction
+        self._current[ordinal] = current
+
+    def _cap_ignored(self) -> str | None:
+        if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+            return "PYTORCH_NO_CUDA_MEMORY_CACHING chooses an allocator that ignores caps"
+        if self.imported() and self._backend() == "pluggable":
+            return "PyTorch has been given an allocator that ignores caps"
+        return None
+
+    def _backend(self) -> str:
+        with contextlib.suppress(AttributeError):
+            return str(self.module.cuda.get_allocator_backend())
+        return "native"
+
+    def _stats(self, device: cuda.Device) -> dict[str, Any] | None:
+        """The allocator's statistics, unless reading them now could deadlock."""
+        if not self._pools.is_hooked:  # another import hook came before ours
+            self._follow_pools()
+        with self._pools.reading() as safe:
+            return self.module.cuda.memory_stats_as_nested_dict(device.ordinal) if safe else None
+
+    def _counters(self, device: cuda.Device) -> Counters:
+        fraction = self._current.get(device.ordinal, 1.0)
+        limit = int(fraction * device.total) if fraction < 1 else None
+        stats = self._stats(device)
+        if stats is None:
+            unknown = Counters(allocated=None, cached=None, peak=None, limit=None)
+            return {**self._last.get(device.ordinal, unknown), "limit": limit}
+        allocated = stats["allocated_bytes"]["all"]
+        counters = Counters(
+            allocated=allocated["current"],
+            cached=stats["reserved_bytes"]["all"]["current"] - allocated["current"],
+            peak=allocated["peak"],
+            limit=limit,
+        )
+        self._last[device.ordinal] = {**counters, "counted_at": time.time()}
+        return counters
+
+    def stranded(self, device: cuda.Device) -> int:
+        with faults.contained("reading PyTorch's split blocks"):
+            if stats := self._stats(device):
+                return int(stats["inactive_split_bytes"]["all"]["current"])
+        return 0
+
+    def release(self, device: cuda.Device) -> None:
+        # Emptying the cache creates a context on the current device, so make that one of ours.
+        with self.module.cuda.device(device.ordinal):
+            self.module.cuda.empty_cache()
+
+    def array_types(self) -> tuple[type, ...]:
+        return (self.module.Tensor,)
+
+    def inspecting(self) -> contextlib.AbstractContextManager[object]:
+        return getattr(self.module._C, "DisableTorchFunction", contextlib.nullcontext)()
+
+    def block_reader(self) -> Callable[[object], list[Block]]:
+        return tensors.block_reader(self.module)
+
+    def witness(self, array: object) -> object:
+        """The storage: `swap_tensors`, and so `Module.to`, refuses a weakly referenced tensor."""
+        with self.inspecting():
+            parts = tensors.plain_parts(self.module, array)
+            return inherited(self.module.Tensor, "untyped_storage", parts[0])() if parts else array
+
+    def has_graph(self, array: object) -> bool:
+        return not tensors.is_leaf_reader(self.module)(array)
+
+    def can_detach(self, array: object) -> bool:
+        return not inherited(self.module.Tensor, "_is_view", array)()
+
+    def detach(self, array: object) -> None:
+        inherited(self.module.Tensor, "detach_", array)()
+
+    def graph(self, array: object, visited: dict[int, object]) -> Iterator[object]:
+        return autograd.kept_by(array, visited)
+
+    def has_own_allocator(self) -> bool:
+        return self._backend() == "native" and not self._cap_ignored()
+
+    def memory_snapshot(self) -> list[dict[str, Any]]:
+        """The allocator's segments, or none if reading them now could deadlock."""
+        take = self.module.cuda.memory_snapshot
+        # From 2.11 on it can leave out a recording's trace, which takes seconds to convert.
+        has_option = "include_traces" in inspect.signature(take).parameters
+        with self._pools.reading() as safe:
+            return list(take(**{"include_traces": False} if has_option else {})) if safe else []
+
+    def segments(self, device: cuda.Device) -> list[Segment]:
+        found = []
+        with faults.contained("reading PyTorch's segments"):
+            for segment in self.memory_snapshot():
+                free = segment["total_size"] - segment["active_size"]
+                if segment["device"] == device.ordinal and free and segment["active_size"]:
+                    sizes = (block["size"] for block in segment["blocks"])
+                    starts = itertools.accumulate(sizes, initial=segment["address"])
+                    live = [
+                        a for a, b in zip(starts, segment["blocks"]) if b["state"] != "inactive"
+                    ]
+                    found.append(Segment(free, segment["active_size"], live))
+        return found
+
+    def figures(self, error: BaseException) -> Figures:
+        text = error_text(error)
+        ordinal = re.search(r"GPU (\d+) has", text)
+        return Figures(
+            requested=size_in(text, "Tried to allocate {}"),
+            ordinal=int(ordinal[1]) if ordinal else None,
+            free=size_in(text, "of which {} is free"),
+            allocated=size_in(text, "{} is allocated by PyTorch"),
+            cached=size_in(text, "{} is reserved by PyTorch but unallocated"),
+            cap=size_in(text, "{} allowed"),
+        )
+
+    def exhausted(self, error: BaseException) -> Resource | None:
+        if isinstance(error, self.module.cuda.OutOfMemoryError):
+            return "gpu"
+        text = error_text(error) if isinstance(error, RuntimeError) else ""
+        if "DefaultCPUAllocator: can't allocate memory" in text:
+            return "ram"
+        # This is what a full GPU gives when not even a context fits, and what pinning gives.
+        if "CUDA error: out of memory" in text:
+            call = "pin_memory" if "in pin memory thread" in text else failed_call(error)
+            return "pinned ram" if cuda.contexts() and re.search(_PINNING, call) else "gpu"
+        # On MIG and Jetson the allocator asks NVML for its message, and fails (pytorch#112377).
+        in_allocator = _NVML_ASSERTION in text and ("Allocator" in text or ".cpp" not in text)
+        return "gpu" if in_allocator or "CUBLAS_STATUS_ALLOC_FAILED" in text else None

@@ -1,0 +1,105 @@
+"""What a PyTorch tensor's autograd graph keeps alive, which the garbage collector cannot see."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...core import introspect
+from ...core.faults import CannotInspectError
+
+_VALUE_OFFSET = object.__basicsize__  # of the C++ object's address in a pybind11 instance
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+def kept_by(tensor: object, visited: dict[int, object]) -> Iterator[object]:
+    """The graph's parameters and saved tensors, and each node so that a caller can pause.
+
+    `visited` keeps the nodes, whose Python objects are made on demand and would share ids.
+    """
+    native = sys.modules["torch"]._C
+    try:
+        with native.DisableTorchFunction():
+            nodes = [introspect.read(native._TensorBase, "grad_fn", tensor)]
+    except RuntimeError:  # a view from no_grad whose base has since been changed in place
+        return
+    read_saved = _saved_reader()
+    while nodes:
+        node = nodes.pop()
+        if node is None or id(node) in visited:
+            continue
+        visited[id(node)] = node
+        yield node
+        # The node of a user's own Function is an instance of a Python class.
+        cls: Any = type(node)
+        if introspect.is_subclass(cls, (native._FunctionBase,)):
+            cls = native._FunctionBase
+        for name, descriptor in _descriptors(cls):
+            try:
+                value = descriptor.__get__(node)
+            except RuntimeError:  # freed by backward()
+                continue
+            if name == "next_functions":
+                nodes += [edge[0] for edge in value]
+            elif name == "variable":
+                yield value
+            elif value is not None:
+                yield from map(read_saved, value if type(value) is tuple else [value])
+
+
+@functools.cache
+def _descriptors(native_class: type) -> list[tuple[str, Any]]:
+    return [
+        (name, descriptor)
+        for name, descriptor in vars(native_class).items()
+        if name in ("next_functions", "variable") or name.startswith("_raw_saved_")
+    ]
+
+
+@functools.cache
+def _saved_reader() -> Callable[[Any], object]:
+    """What a SavedTensor holds. The public `_saved_*` attributes would rerun checkpointed code."""
+    torch = sys.modules["torch"]
+    if hasattr(torch._C._autograd.SavedTensor, "data"):
+        return operator.attrgetter("data")
+    return _ReaderByAddress(torch)
+
+
+def _field_of(saved: object) -> ctypes.c_void_p:
+    """The first word of a SavedVariable, which is the address of its TensorImpl."""
+    return ctypes.c_void_p.from_address(
+        ctypes.c_void_p.from_address(id(saved) + _VALUE_OFFSET).value or 0
+    )
+
+
+class _ReaderByAddress:
+    """For releases before 2.10, whose SavedTensor has no `data` (pytorch#164358).
+
+    It relies on the layout of two C++ objects, and so first proves it on a graph of its own.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._wrap = torch._C._wrap_tensor_impl
+        with torch._C._DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad():
+            factor = torch.ones(1, device="cpu")
+            node = (torch.ones(1, device="cpu", requires_grad=True) * factor).grad_fn
+        saved, unsaved = node._raw_saved_other, node._raw_saved_self
+        if _field_of(saved).value != factor._cdata:
+            raise CannotInspectError(f"PyTorch {torch.__version__} hides what a graph has saved")
+        self._undefined = _field_of(unsaved).value  # also once it is freed, or packed by a hook
+
+    def __call__(self, saved: object) -> object:
+        # A backward pass frees saved tensors without the GIL.
+        frames = sys._current_frames().values()
+        if any(frame.f_code.co_name == "_engine_run_backward" for frame in frames):
+            raise CannotInspectError("another thread is in a backward pass")
+        # These are all C calls, so no thread can start one between the reading and the wrapping.
+        addresses = map(operator.attrgetter("value"), [_field_of(saved)])
+        defined = filter(self._undefined.__ne__, addresses)
+        return next(map(self._wrap, map(_new_capsule, defined, [None], [None])), None)

@@ -1,0 +1,182 @@
+"""Where in the user's code each block was allocated."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ...core import faults
+from ..imports import after_import
+
+Stack = Sequence[tuple[str, int]]  # files and lines, innermost first
+Stacks = dict[tuple[int, Hashable], tuple[int, Stack]]  # with each block's size, by GPU and key
+
+_MOST_ENTRIES = 30_000  # three to an allocation, and about 1.5 KiB each when they are read
+_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+
+
+class Tracer:
+    """For a framework that has nothing to tell."""
+
+    is_on = False
+    asks_arrays = False  # or else `stacks` needs none
+
+    def set(self, *, on: bool) -> None:
+        pass
+
+    def state(self) -> str:
+        return ""
+
+    def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, object]]) -> Stacks:
+        """Of these arrays of the framework's, each with its size, or of all live blocks."""
+        return {}
+
+    def at_peak(
+        self, ordinal: int, start: float, end: float
+    ) -> tuple[list[tuple[int, Stack]], bool]:
+        """The blocks at the peak between two times, and whether all that time was recorded."""
+        return [], True
+
+
+class JaxTracer(Tracer):
+    """Each array knows its origin, with no recording."""
+
+    asks_arrays = True
+
+    def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, Any]]) -> Stacks:
+        return {
+            key: (size, [(each.file_name, each.line_num) for each in array.traceback.frames])
+            for key, (size, array) in arrays.items()
+            if array.traceback
+        }
+
+
+def _stack(frames: Iterable[Mapping[str, Any]]) -> Stack:
+    return [(each["filename"], each["line"]) for each in frames]
+
+
+class TorchTracer(Tracer):
+    """PyTorch has one recording for each process, so ours gives way to the user's and reads it."""
+
+    def __init__(self, is_imported: Callable[[], bool], read: Callable[..., Any]) -> None:
+        self._is_imported, self._read = is_imported, read
+        self._watching = self._hooked = self._is_ours = self._is_theirs = False
+        self._switching = False  # a call is our own
+        self.moved: dict[tuple[int, int], Stack] = {}  # of the blocks that were unparked
+
+    def set(self, *, on: bool) -> None:
+        self.is_on = on
+        if self._is_imported():
+            self._on_import()
+        elif on and not self._watching:
+            self._watching = True
+            after_import("torch", self._on_import)
+
+    def state(self) -> str:
+        if self._is_theirs:
+            return "Your own recording of PyTorch's memory is running, and is only read."
+        if self._is_ours:
+            return "What PyTorch allocates from now on gets its line in `%gpumem why`."
+        return "It begins when PyTorch starts on the GPU. JAX's arrays always have their line."
+
+    def _on_import(self) -> None:
+        with faults.contained("starting to trace PyTorch"):
+            torch = sys.modules["torch"]
+            if self.is_on and not self._hooked:
+                self._hooked = True
+                for name in filter(vars(torch._C).__contains__, _SWITCHES):
+                    setattr(torch._C, name, self._noticed(getattr(torch._C, name)))
+            if self._hooked:  # not at once, since a recording starts CUDA and fixes its GPUs
+                torch.cuda._lazy_call(self._settle)
+
+    def _noticed(self, switch: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(switch)
+        def theirs(enabled: object, *args: object, **kwargs: object) -> object:
+            if self._switching:
+                return switch(enabled, *args, **kwargs)
+            self._is_theirs = bool(enabled)
+            if self._is_ours and enabled:
+                self._switch(None)  # which clears our entries out of their trace
+            self._is_ours = False
+            try:
+                return switch(enabled, *args, **kwargs)
+            finally:
+                if not enabled:
+                    sys.modules["torch"].cuda._lazy_call(self._settle)
+
+        return theirs
+
+    def _settle(self) -> None:
+        with faults.contained("switching PyTorch's recording"):
+            if not self._is_ours:
+                self._is_theirs |= bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
+            if not self._is_theirs and self.is_on != self._is_ours:
+                self._switch("all" if self.is_on else None)
+                self._is_ours = self.is_on
+
+    def _switch(self, enabled: str | None) -> None:
+        self._switching = True
+        try:
+            record = sys.modules["torch"].cuda.memory._record_memory_history
+            record(enabled, context="alloc", stacks="python", max_entries=_MOST_ENTRIES)
+        finally:
+            self._switching = False
+
+    def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, object]]) -> Stacks:
+        return self.stacks_in(self._read()) if self.is_on else {}
+
+    def stacks_in(self, segments: list[dict[str, Any]]) -> Stacks:
+        found: Stacks = {}
+        for segment in segments:
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    key, stack = (segment["device"], block["address"]), _stack(block["frames"])
+                    if stack and stack[0][0].endswith("frameworks/parking.py"):
+                        stack = self.moved.get(key, ())
+                    found[key] = block["size"], stack
+        return found
+
+    def at_peak(
+        self, ordinal: int, start: float, end: float
+    ) -> tuple[list[tuple[int, Stack]], bool]:
+        segments = self._read() if self._is_ours or self._is_theirs else []
+        if not segments:
+            return [], True
+        snapshot = sys.modules["torch"].cuda.memory._snapshot()
+        whole = snapshot["device_traces"][ordinal]
+        trace = [each for each in whole if each["action"] in ("alloc", "free_requested")]
+        live = {key[1]: each for key, each in self.stacks_in(segments).items() if key[0] == ordinal}
+        births = _rewind(live, trace)
+        total = highest = count = 0
+        for position, entry in enumerate(trace):
+            total += entry["size"] if entry["action"] == "alloc" else -entry["size"]
+            if entry["time_us"] < start * 1e6 or (
+                total > highest and entry["time_us"] <= end * 1e6
+            ):
+                highest, count = total, position + 1
+        for position, entry in enumerate(trace[:count]):
+            if entry["action"] == "alloc":
+                live[entry["addr"]] = births.get(position) or (
+                    entry["size"],
+                    _stack(entry["frames"]),
+                )
+            else:
+                live.pop(entry["addr"], None)
+        return list(live.values()), len(whole) < _MOST_ENTRIES or whole[0]["time_us"] < start * 1e6
+
+
+def _rewind(
+    live: dict[Hashable, tuple[int, Stack]], trace: list[dict[str, Any]]
+) -> dict[int, tuple[int, Stack]]:
+    """Turn today's blocks into those before the trace. Return today's by where they began in it."""
+    births, today = {}, set(live)
+    for position in reversed(range(len(trace))):
+        entry = trace[position]
+        if entry["action"] == "free_requested":
+            live[entry["addr"]] = entry["size"], ()
+        elif (block := live.pop(entry["addr"], None)) and entry["addr"] in today:
+            births[position] = block
+        today.discard(entry["addr"])
+    return births

@@ -1,0 +1,22 @@
+"""The words in which XLA, which both JAX and TensorFlow run, says that memory has run out."""
+
+from __future__ import annotations
+
+import re
+
+from ..core import cuda
+from ..core.messages import Resource
+
+_SIGNS: dict[Resource, str] = {
+    "pinned ram": r"pinned host memory|host memory pinned|Out of host memory|allocator \w*_host",
+    "ram": r"Out of memory allocating \d|allocate host memory|allocate buffer for Literal",
+    "gpu": r"Out of memory while trying to allocate|allocate request for .* on device"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|backend ran out of memory",
+}
+
+
+def exhausted(text: str) -> Resource | None:
+    """RESOURCE_EXHAUSTED also stands for a full disk, or a CUDA kernel's shared memory."""
+    found = next((resource for resource, sign in _SIGNS.items() if re.search(sign, text)), None)
+    # TensorFlow's allocators fail in the same words on the CPU.
+    return "ram" if found == "gpu" and not cuda.started() else found

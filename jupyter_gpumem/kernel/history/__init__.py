@@ -1,1 +1,0 @@
-"""Which cell, and which line, took the memory."""

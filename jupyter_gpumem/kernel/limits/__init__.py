@@ -1,1 +1,0 @@
-"""The limit, growth and the choice of GPUs."""

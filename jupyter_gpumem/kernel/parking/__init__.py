@@ -1,1 +1,0 @@
-"""Lending a kernel's GPU memory out: its tensors wait in RAM until the next cell."""

@@ -1,0 +1,1 @@
+"""Finding what holds a kernel's GPU memory, and letting go of it."""

@@ -1,0 +1,50 @@
+"""Recognising an out-of-memory error from any framework."""
+
+from __future__ import annotations
+
+from ..core import faults
+from ..core.messages import Resource, Shortage
+from ..frameworks.base import Framework
+from ..frameworks.fixed import FixedAtStart
+from . import retained
+
+_ON_THE_HOST: dict[Resource, str] = {
+    "ram": "the machine's RAM ran out, not the GPU's memory. Freeing the GPU will not help.",
+    "pinned ram": (
+        "RAM could not be pinned, as is common on WSL2; the GPU's memory did not run out. "
+        "Copy without pinning, as with `pin_memory=False`."
+    ),
+}
+
+
+def find(
+    error: BaseException | None, frameworks: list[Framework], resource: Resource = "gpu"
+) -> tuple[Framework, BaseException] | None:
+    for cause in retained.causes(error):
+        for framework in frameworks:
+            with faults.contained(f"recognising {framework.title}'s errors"):
+                if framework.imported() and framework.exhausted(cause) == resource:
+                    return framework, cause
+    return None
+
+
+def other_shortage(error: BaseException, frameworks: list[Framework]) -> list[str]:
+    """What to say of an error that looks like the GPU's, and is the host's."""
+    return [text for kind, text in _ON_THE_HOST.items() if find(error, frameworks, kind)]
+
+
+def out_of_memory(error: BaseException | None, frameworks: list[Framework]) -> bool:
+    """Whether a GPU ran out of memory in this error, or in one that it was raised from."""
+    return find(error, frameworks) is not None
+
+
+def shortage(error: BaseException, frameworks: list[Framework]) -> Shortage | None:
+    found = find(error, frameworks)
+    if found is None:
+        return None
+    framework, cause = found
+    return Shortage(
+        framework=framework.title,
+        requested=framework.figures(cause).requested,
+        limit_is_fixed=isinstance(framework, FixedAtStart),
+    )

@@ -1,1 +1,0 @@
-"""Results as text for a terminal, and as static HTML."""

@@ -1,0 +1,119 @@
+"""The one source of cell events, and the queue of work for the main thread between cells."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from ..core import faults
+from ..core.shell import CellInfo, CellResult, Shell
+
+
+def _called_from(*functions: str) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name not in functions:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_nested() -> bool:
+    """IPython's events also come for a cell that another cell runs, and for a widget's message."""
+    return _called_from("run_ast_nodes", "handle_msg")
+
+
+def _notify(listeners: Iterable[Callable[..., None]], *arguments: object) -> None:
+    for listener in list(listeners):
+        with faults.contained("following a cell"):
+            listener(*arguments)
+
+
+class Cells:
+    def __init__(self) -> None:
+        self.shell: Shell | None = None
+        self.idle_since = 0.0
+        self.ended = 0  # a count, which includes silent requests
+        # Called around each of the user's cells. Their errors are recorded, and never shown.
+        self.before: list[Callable[[str], None]] = []  # with the cell's text
+        self.failing: list[Callable[[], None]] = []  # before its traceback is formatted
+        self.after: list[Callable[[CellResult | None], None]] = []
+        self.executed: list[Callable[[], None]] = []  # also after a request that is no cell
+        self._jobs: collections.deque[Callable[[], None]] = collections.deque()
+        self._running: set[int] = set()  # threads: a subshell runs cells beside the main thread
+
+    def follow(self, shell: Shell) -> None:
+        self.shell, self.idle_since = shell, time.time()
+        if _called_from("run_ast_nodes"):
+            self._running.add(threading.get_ident())
+        shell.events.register("pre_execute", self._execution_starts)
+        shell.events.register("post_execute", self._execution_ends)
+        shell.events.register("pre_run_cell", self._cell_starts)
+        shell.events.register("post_run_cell", self._cell_ends)
+        self._follow_errors(shell)
+
+    # An editor's request for completions or for its variable view is not silent, and IPython
+    # announces it as a cell. It differs only in that it stays out of the history.
+
+    def _cell_starts(self, info: CellInfo) -> None:
+        if info.store_history and not _is_nested():
+            _notify(self.before, info.raw_cell)
+
+    def _cell_ends(self, result: CellResult | None) -> None:
+        if (result is None or result.info.store_history) and not _is_nested():
+            self.idle_since = time.time()
+            _notify(self.after, result)
+
+    def _follow_errors(self, shell: Any) -> None:
+        """IPython has no event for this. A patch of the shell or of its class keeps working."""
+        patched = vars(shell).get("showtraceback")
+
+        def showtraceback(*args: object, **kwargs: object) -> object:
+            _notify(self.failing)
+            show = patched or functools.partial(type(shell).showtraceback, shell)
+            return show(*args, **kwargs)
+
+        shell.showtraceback = showtraceback
+
+    @property
+    def busy(self) -> bool:
+        return self.shell is None or bool(self._running)
+
+    def is_alone(self) -> bool:
+        """Whether this is the main thread, and no subshell is running a cell."""
+        is_main = threading.current_thread() is threading.main_thread()
+        return is_main and self._running <= {threading.get_ident()}
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Queue a job from any thread. It must not raise."""
+        self._jobs.append(job)
+        self._wake()
+
+    def _wake(self) -> None:
+        # The kernel's own event loop, which sends no message and so counts as no activity.
+        # A terminal has none, and there the job runs before the next cell.
+        if loop := getattr(getattr(self.shell, "kernel", None), "io_loop", None):
+            loop.add_callback(self._run_jobs)
+
+    def _run_jobs(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            while self._jobs and not self.busy:  # the loop also runs while a cell awaits
+                self._jobs.popleft()()
+
+    def _execution_starts(self) -> None:
+        if not _is_nested():
+            self._run_jobs()
+            self._running.add(threading.get_ident())
+
+    def _execution_ends(self) -> None:
+        if not _is_nested():
+            self.ended += 1
+            _notify(self.executed)
+            self._running.discard(threading.get_ident())
+            # Not at once: the kernel holds the cell's result and error until it has replied.
+            if self._jobs:
+                self._wake()
