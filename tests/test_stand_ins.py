@@ -52,7 +52,7 @@ def test_the_toolkits_stub_library_has_not_started_cuda(make_machine, start_kern
 
 def test_asking_for_libcuda_neither_loads_it_nor_raises(machine):
     script = (
-        "import sys; from jupyter_gpumem.kernel import cuda\n"
+        "import sys; from jupyter_gpumem.core import cuda\n"
         "def trace(frame, event, argument): assert event != 'exception'; return trace\n"
         "sys.settrace(trace); started = cuda.started(); sys.settrace(None)\n"
         "print(started, 'libcuda' in open('/proc/self/maps').read())\n"

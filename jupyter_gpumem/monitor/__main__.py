@@ -1,4 +1,4 @@
-"""Print the GPUs as the kernel with the given pid is told about them. See `kernel.outside`."""
+"""Print the GPUs as the kernel with the given pid is told about them. See `runtime.borrowed`."""
 
 import json
 import os

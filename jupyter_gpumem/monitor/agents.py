@@ -1,4 +1,4 @@
-"""The client of the kernels' agents. `kernel.protocol` has the messages and the timeouts."""
+"""The client of the kernels' agents. `core.messages` has the messages and the timeouts."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from .snapshot import Holder, Snapshot, anonymous
 
 @dataclass(frozen=True)
 class Survey(Snapshot):
-    """Its holders have no actions yet: those depend on the caller, see `actions.policy`."""
+    """Its holders have no actions yet: those depend on the caller, see `policy`."""
 
     grouping: Grouping | None = None
     groups: Mapping[str, Group] = field(default_factory=dict)  # by holder id

@@ -21,7 +21,7 @@ import zmq.asyncio
 from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_core.utils import ensure_async
 
-from .. import kernel
+from .. import __file__ as source
 from ..core.folder import runtime_folder
 
 # A kernel serves its clients in the order in which they connect, and the others try every 100 ms.
@@ -36,7 +36,7 @@ try:
         raise RuntimeError("it needs Python 3.9 or later, and this is %d.%d" % sys.version_info[:2])
     import importlib.util
     try:
-        session = importlib.import_module("jupyter_gpumem.kernel.session")
+        session = importlib.import_module("jupyter_gpumem.session")
     except ImportError:
         spec = importlib.util.spec_from_file_location("_jupyter_gpumem_kernel", source)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -76,9 +76,9 @@ async def start_agent(manager: Any, pid: int, defaults: Defaults, limit: str | N
         folder = str(runtime_folder())
     except OSError:  # the defaults need no folder
         folder = None
-    names: dict[str, object] = {"source": kernel.__file__, "arguments": (folder, *defaults)}
+    names: dict[str, object] = {"source": source, "arguments": (folder, *defaults)}
     names["lasting_limit"] = limit
-    names["environment"] = sys.executable, str(Path(kernel.__file__).parents[2])
+    names["environment"] = sys.executable, str(Path(source).parents[1])
     run = f"eval(compile({_CODE!r}, '<gpumem>', 'exec'), d)"
     expression = f"(lambda d: ({run}, __import__('json').dumps(d['outcome']))[1])({names!r})"
     with _connected(manager) as client:

@@ -175,7 +175,7 @@ REFUSALS = [
     ),
     (
         "only 100 MiB is available here",
-        "from jupyter_gpumem.kernel.parking import ram\n"
+        "from jupyter_gpumem.features.park import ram\n"
         "available, ram.available = ram.available, lambda: (100 << 20, 'here')",
         "ram.available = available",
     ),

@@ -16,7 +16,7 @@ from ...frameworks.base import Framework
 from ...runtime.context import Context
 from .visible_devices import ORDER, VISIBLE, matching, matching_unprefixed, parse
 
-_ASK_CUDA = "import sys; sys.path.append(sys.argv[1]); import kernel.cuda as c; c.print_devices()"
+_ASK_CUDA = "import sys; sys.path.append(sys.argv[1]); import core.cuda as c; c.print_devices()"
 _LONGEST = 4000  # characters
 _UNNAMED = "whichever GPUs CUDA finds: none can be named, and %gpumem doctor says why"
 

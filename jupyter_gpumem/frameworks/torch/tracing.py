@@ -133,7 +133,7 @@ class TorchTracer(Tracer):
             for block in segment["blocks"]:
                 if block["state"] == "active_allocated":
                     key, stack = (segment["device"], block["address"]), _stack(block["frames"])
-                    if stack and stack[0][0].endswith("frameworks/parking.py"):
+                    if stack and stack[0][0].endswith("frameworks/torch/move.py"):
                         stack = self.moved.get(key, ())
                     found[key] = block["size"], stack
         return found

@@ -21,10 +21,10 @@ class _Trigger:
         import importlib.util
 
         try:
-            source = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py")
+            source = os.path.normpath(os.path.join(_HERE, "..", "..", "..", "__init__.py"))
             spec = importlib.util.spec_from_file_location("_jupyter_gpumem_child", source)
             sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            importlib.import_module(spec.name + ".limits.settings").limit_this_child()
+            importlib.import_module(spec.name + ".features.limit.settings").limit_this_child()
         except Exception as error:
             sys.stderr.write("gpumem: this process is not capped: " + repr(error) + "\n")
         return importlib.util.find_spec(name)  # through the hooks that have just been added
