@@ -27,7 +27,9 @@ if TYPE_CHECKING:
         why,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
+# Two releases in a server and a kernel work together only if this number is the same in both.
+PROTOCOL = 2
 __all__ = [
     "free",
     "growth",

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from .commands import COMMANDS, Command, Permission
-from .compat import OLD_COMMANDS
+from .commands import COMMANDS
+from .core.command import Command, Permission
 from .monitor.snapshot import Holder, Snapshot
 from .monitor.survey import Survey
 
-_TOO_OLD = "the kernel has an older jupyter_gpumem, which lacks it"
 _IN_KERNEL = sorted(name for name, each in COMMANDS.items() if each.permission and each.run)
 
 
@@ -34,11 +33,7 @@ def reasons(survey: Survey, holder: Holder, caller: Caller) -> dict[str, str | N
     """Each action that applies to a holder, with why this caller may not take it, or None."""
     found: dict[str, str | None] = {}
     if access := caller.access(holder):
-        status = survey.status_of(holder)
-        known = status["commands"] if status else OLD_COMMANDS
-        found = {
-            name: access.no_agent or (None if name in known else _TOO_OLD) for name in _IN_KERNEL
-        }
+        found = dict.fromkeys(_IN_KERNEL, survey.mismatches.get(holder.id, access.no_agent))
     managed = access is not None and access.managed
     if managed:
         found |= {"restart": None, "stop": None}
@@ -61,17 +56,7 @@ def _denial(command: Command, caller: Caller, *, by_signal: bool) -> str | None:
     return None if needed.issubset(caller.granted) else "you are not permitted to do this"
 
 
-def refusal(
-    survey: Survey,
-    holder: Holder,
-    caller: Caller,
-    action: str,
-    arguments: Mapping[str, object] = {},
-) -> str | None:
-    status = survey.status_of(holder)
-    known = status["arguments"].get(action) if status and COMMANDS[action].run else None
-    if known is not None and any(value and name not in known for name, value in arguments.items()):
-        return _TOO_OLD
+def refusal(survey: Survey, holder: Holder, caller: Caller, action: str) -> str | None:
     return reasons(survey, holder, caller).get(action, "this is not one of this server's kernels")
 
 

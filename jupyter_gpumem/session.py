@@ -1,7 +1,4 @@
-"""The one state that a kernel's agent, magics and functions share.
-
-`attach`, the attribute on `sys` and the session's public names are contracts between releases.
-"""
+"""The one state that a kernel's agent, magics and functions share."""
 
 from __future__ import annotations
 
@@ -13,31 +10,19 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from . import compat, frameworks
-from .commands import COMMANDS, Result
+from . import PROTOCOL, frameworks
+from .commands import COMMANDS
 from .core import cuda, faults
 from .core.folder import runtime_folder
-from .core.messages import (
-    PROTOCOL,
-    Counters,
-    DeviceKey,
-    Facts,
-    Leak,
-    ReadGpus,
-    Shortage,
-    Status,
-    combined,
-)
+from .core.messages import Facts, ReadGpus, Result, Status
 from .core.shell import CellResult, Shell
-from .core.sizes import MIB
 from .features.diagnose import failure
 from .features.history.leaks import Leaks
 from .features.history.record import Record
 from .features.limit.settings import Settings
-from .features.park.parked import Lot
+from .features.park.parked import ParkedStorages
 from .frameworks.base import Framework
 from .frameworks.torch import move
-from .memory import errors
 from .runtime import borrowed
 from .runtime.agent import Agent
 from .runtime.cells import Cells
@@ -46,11 +31,13 @@ from .runtime.context import Context, Shared
 T = TypeVar("T")
 
 # On sys, where the server's copy of this package and an installed one both find it.
-_SLOT = f"_jupyter_gpumem_session_{PROTOCOL}"
+_SLOT = "_jupyter_gpumem_session"
 
 
-class Session(compat.OldMethods):
+class Session:
     """Arguments and results are plain data, and a ValueError is the user's mistake."""
+
+    protocol = PROTOCOL
 
     def __init__(self) -> None:
         self._shared = Shared(frameworks.create())
@@ -59,10 +46,9 @@ class Session(compat.OldMethods):
         self._changes = 0
         self._failures = self._shared.get(failure.Failures)
         self._record, self._leaks = self._shared.get(Record), self._shared.get(Leaks)
-        lot = self._shared.get(Lot)
-        self._record.parked = lambda ordinal: lot.by_gpu()[ordinal] if lot else 0
-        self.new_leak: Leak | None = None  # if the cell that has just ended showed one
-        self.notices: list[str] = []  # to show under that cell
+        parked = self._shared.get(ParkedStorages)
+        self._record.parked = lambda ordinal: parked.by_gpu()[ordinal] if parked else 0
+        self.notices: list[str] = []  # to show under the cell that has just ended
         self.cells.executed.append(self._after_execution)
         self.cells.before.append(self._before_cell)
         self.cells.failing.append(self._failures.before_traceback)
@@ -76,11 +62,24 @@ class Session(compat.OldMethods):
             self.cells.follow(shell)
         if self._agent is None and hasattr(socket, "AF_UNIX") and hasattr(os, "register_at_fork"):
             with contextlib.suppress(OSError):  # the snapshot reports a folder that is not usable
-                self._agent = Agent(self, runtime_folder(folder))
+                self._agent = Agent(self, COMMANDS, runtime_folder(folder))
         return str(self._agent.path) if self._agent else None
 
+    def retire(self) -> tuple[str | None, bool]:
+        """Give way to a release with another protocol, and hand it the limit and `--children`.
+
+        Every release keeps this method and `protocol` as they are.
+        """
+        settings = self._shared.get(Settings)
+        handed = str(settings.limit) if settings.limit else None, settings.children
+        settings.set_limit("off", [])
+        self.cells.leave()
+        if self._agent:
+            self._agent.close()
+        return handed
+
     def _before_cell(self, _text: str) -> None:
-        self.new_leak, self.notices = None, []
+        self.notices = []
         self._failures.before_cell()
         self._record.begin()
 
@@ -97,13 +96,14 @@ class Session(compat.OldMethods):
             if self._failures.is_current:
                 self._record.mark("out of memory")
             if result and result.info.raw_cell.strip():
-                self.new_leak = _without_frames("the history", lambda: self._end(context, result))
+                _without_frames("the history", lambda: self._end(context, result))
         finally:
             self._changes += 1
 
-    def _end(self, context: Context, result: CellResult | None) -> Leak | None:
+    def _end(self, context: Context, result: CellResult | None) -> None:
         text = result.info.raw_cell if result and result.success else None
-        return self._leaks.after_cell(context, self._record.end(result), text)
+        if leak := self._leaks.after_cell(context, self._record.end(result), text):
+            self.notices.append(leak["message"])
 
     def tick(self) -> None:
         """The agent calls this about once a second."""
@@ -129,9 +129,9 @@ class Session(compat.OldMethods):
         if COMMANDS[name].changes and COMMANDS[name].permission:
             self._changes += 1
             self._failures.is_current = False
-        if self._shared.get(Lot) and self.cells.shell:
+        if self._shared.get(ParkedStorages) and self.cells.shell:
             borrowed.add_magic(
-                self.cells.shell, lambda n, a: self.run(n, self._shared.read_gpus, a)
+                self.cells.shell, COMMANDS, lambda n, a: self.run(n, self._shared.read_gpus, a)
             )
         return result
 
@@ -140,7 +140,11 @@ class Session(compat.OldMethods):
         self._shared.read_gpus = read_gpus
 
     def status(self) -> Status:
-        settings, lot, allocators = self._shared.get(Settings), self._shared.get(Lot), {}
+        settings, parked, allocators = (
+            self._shared.get(Settings),
+            self._shared.get(ParkedStorages),
+            {},
+        )
         active: set[Framework] = set()
         for device in cuda.contexts():
             found = frameworks.counters_on(device, self._shared.frameworks)
@@ -151,19 +155,16 @@ class Session(compat.OldMethods):
             busy=self.cells.busy,
             idle_since=self.cells.idle_since,
             allocators=allocators,
-            devices={key: combined(each.values()) for key, each in allocators.items()},
             limit=str(settings.limit) if settings.limit else None,
             limit_problem=(problem := settings.problem()),
             limit_needs_restart=bool(problem) and settings.needs_restart(),
-            commands=[name for name, command in COMMANDS.items() if command.run],
-            arguments={name: [a.name for a in each.arguments] for name, each in COMMANDS.items()},
             faults=faults.latest(),
             changes=self._changes,
             failure=self._failures.latest,
             failure_is_current=self._failures.is_current,
-            parked=lot.bytes,
+            parked=parked.bytes,
             can_park=move.is_possible(active),
-            progress=lot.progress.text,
+            progress=parked.progress.text,
             leak=self._leaks.latest,
         )
 
@@ -171,17 +172,6 @@ class Session(compat.OldMethods):
     def current_failure(self) -> Facts | None:
         """The facts, if the cell that has just ended ran out of memory."""
         return self._failures.latest if self._failures.is_current else None
-
-    def usage(self) -> dict[DeviceKey, Counters]:
-        return self.status()["devices"]
-
-    def shortage(self, error: BaseException) -> Shortage | None:
-        """None unless the error says that a GPU ran out of memory."""
-        return errors.shortage(error, self._shared.frameworks)
-
-    def pinned_by_traceback(self) -> int:
-        facts = self._failures.latest
-        return facts["pinned"] if facts and facts["pinned"] >= MIB else 0
 
 
 def _without_frames(name: str, work: Callable[[], T]) -> T:
@@ -197,30 +187,28 @@ def _without_frames(name: str, work: Callable[[], T]) -> T:
 
 def current(folder: str | None = None) -> tuple[Session, str | None]:
     """This process's session, joined to its shell if it has one, and the agent's address."""
-    if not hasattr(sys, _SLOT):
-        setattr(sys, _SLOT, Session())
-    session: Session = getattr(sys, _SLOT)
+    session: Session | None = getattr(sys, _SLOT, None)
+    if session is None or session.protocol != PROTOCOL:
+        limit, children = session.retire() if session else (None, False)
+        setattr(sys, _SLOT, session := Session())
+        if limit:
+            session.run("limit", list, {"limit": limit, "children": children})
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if not hasattr(session, "run"):
-        compat.upgrade(session)
-        if shell:
-            session.cells.follow(shell)
     return session, session.join(shell, folder) if shell else None
 
 
-def attach(folder: str, limit: str | None, growth: bool | None) -> str | None:
-    """The server's entry: start the agent, apply the defaults, and return the agent's address."""
+def attach(
+    folder: str, python: str, source: str, defaults: Mapping[str, object], lasting: str | None
+) -> str | None:
+    """The server's entry: start the agent, apply the defaults, and return the agent's address.
+
+    `python` and `source` are the server's interpreter and the folder with its package.
+    """
     session, address = current(folder)
-    magics = getattr(session.cells.shell, "magics_manager", None)
-    if __name__.startswith("jupyter_gpumem.") and hasattr(magics, "lazy_magics"):
-        magics.lazy_magics.setdefault("gpumem", "jupyter_gpumem")  # type: ignore[union-attr]
-    if growth is not None:
-        session.run("growth", list, {"on": growth})
-    if limit is not None and session.status()["limit"] is None:  # a start-up file's own stays
+    if defaults["growth"] is not None:
+        session.run("growth", list, {"on": defaults["growth"]})
+    own = session.status()["limit"]  # a start-up file's own limit goes before the default
+    if limit := lasting or (None if own else defaults["limit"]):
         session.run("limit", list, {"limit": limit})
+    session.read_gpus_with(functools.partial(borrowed.read_gpus, python, source))
     return address
-
-
-def lend_environment(python: str, folder: str) -> None:
-    """The server's interpreter and the folder with its package, which can read the driver."""
-    current()[0].read_gpus_with(functools.partial(borrowed.read_gpus, python, folder))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Union
+from typing import Literal, NamedTuple, Union
+
+Completion = Literal["variables", "gpus"]  # what Tab offers
 
 
 class Flag(NamedTuple):
@@ -43,9 +45,11 @@ class Words(NamedTuple):
     metavar: str
     type: type = str
     required: bool = False
+    completes: Completion | None = None
+    nargs: str = argparse.ZERO_OR_MORE
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
-        options = {"nargs": "*", "metavar": self.metavar, "help": self.help}
+        options = {"nargs": self.nargs, "metavar": self.metavar, "help": self.help}
         parser.add_argument(self.name, type=self.type, **options)  # type: ignore[arg-type]
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
@@ -71,18 +75,24 @@ class Value(NamedTuple):
     """A setting's one argument. In the magic it is the rest of the line, spaces included."""
 
     name: str
+    help: str
+    metavar: str
     from_text: Callable[[str], object] = str
     check: Callable[[object], object] = lambda _: None  # raises ValueError
+    required: bool = False
+    keywords: tuple[str, ...] = ()  # Tab offers them
+    completes: Completion | None = None
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(self.name, metavar=self.name.upper())
+        nargs = None if self.required else argparse.OPTIONAL
+        parser.add_argument(self.name, nargs=nargs, metavar=self.metavar, help=self.help)
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
         self.check(body.get(self.name))
         return {self.name: body.get(self.name)}
 
 
-def parse_switch(word: str) -> bool:
+def _parse_switch(word: str) -> bool:
     on, off = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
     if word.lower() not in on + off:
         raise ValueError(f"this takes on or off, not {word!r}")
@@ -90,3 +100,7 @@ def parse_switch(word: str) -> bool:
 
 
 Argument = Union[Flag, Option, Words, Carried, Value]
+
+ON = Option("on", "do it in the workers of this Dask client", "CLIENT")
+TIMEOUT = Option("timeout", "give up after this long, as in 30m or 2h", "TIME")
+SWITCH = Value("on", "without it, show the state", "on|off", _parse_switch, keywords=("on", "off"))

@@ -1,9 +1,9 @@
 """The plain data that crosses the kernel's boundary, as JSON or in a direct call.
 
-The two sides may be different releases. Add keys freely; any other change needs a new PROTOCOL.
-A connection to the agent carries one request and its replies, each a line of JSON:
+A connection to the agent carries one request and its replies, each a line of JSON.
+Each of them also has the sender's `protocol` and `version`. Any change here needs a new PROTOCOL.
 
-    > {"protocol": 1, "command": "free", "all": false}
+    > {"command": "free", "all": false}
     < {"status": "queued"}               if a cell is running
     < {"ask": "gpus"}                    each time the command needs the driver's figures
     > [...]
@@ -15,12 +15,10 @@ The caller supplies the figures, so that they are taken with no cell between the
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
-from typing import Literal, NewType, TypedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NewType, TypedDict
 
 from .sizes import known_sum
-
-PROTOCOL = 1
 
 STATUS_SECONDS = 0.25  # how long a poll waits for the agents
 REQUEST_SECONDS = 1.0  # how long the agent waits for a caller's request
@@ -57,6 +55,7 @@ CauseCode = Literal[
 Resource = Literal["gpu", "ram", "pinned ram"]
 Event = Literal["out of memory", "free", "park"]
 DeviceKey = NewType("DeviceKey", str)
+Result = Mapping[str, Any]  # of a command; each feature has a TypedDict for its own
 
 
 def device_key(uuid: str) -> DeviceKey:
@@ -74,12 +73,7 @@ class Worker(TypedDict):
     bytes: int
 
 
-class _Workers(TypedDict, total=False):
-    workers: list[Worker]  # the children one by one, unless the caller is release 0.1.0
-    others: list[Worker]  # the other holders, without other users' names
-
-
-class Gpu(_Workers):
+class Gpu(TypedDict):
     """One GPU as NVML shows it to this kernel's caller."""
 
     uuid: str
@@ -89,6 +83,8 @@ class Gpu(_Workers):
     free: int | None
     own: int | None  # the driver's figure for the kernel's process
     children: int
+    workers: list[Worker]  # the children one by one
+    others: list[Worker]  # the other holders, without other users' names
 
 
 # Takes a fresh reading from outside. An empty list means that there is none to be had.
@@ -133,12 +129,9 @@ class Status(TypedDict):
     busy: bool
     idle_since: float
     allocators: dict[DeviceKey, dict[str, Counters]]  # for each GPU with a context, by framework
-    devices: dict[DeviceKey, Counters]  # the same combined, which release 0.1.0 reads
     limit: str | None
     limit_problem: str | None
     limit_needs_restart: bool
-    commands: list[str]
-    arguments: dict[str, list[str]]  # by command
     faults: list[str]
     changes: int  # counts the cells and commands that may have changed what holds the memory
     failure: Facts | None  # the latest out-of-memory error
@@ -155,16 +148,6 @@ class FrameworkState(TypedDict):
     name: str
     state: State
     reason: str
-
-
-class Setting(TypedDict):
-    """The result of limit, growth and use."""
-
-    summary: str
-    bytes: int | None
-    states: list[FrameworkState]
-    notes: list[str]
-    warnings: list[str]
 
 
 class Step(TypedDict):
@@ -188,62 +171,6 @@ class Remedy(TypedDict):
     remedy: str  # lines to paste
     loses: str
     button: Button | None
-
-
-class Part(Remedy):
-    """A share of the kernel's memory on one GPU."""
-
-    kind: PartKind
-    label: str
-    bytes: int
-    detail: str
-    role: Role | None
-    origin: str | None  # such as In[7]:3
-
-
-class Breakdown(TypedDict):
-    uuid: str
-    index: int | None
-    ordinal: int | None  # CUDA's number
-    bytes: int | None
-    parts: list[Part]
-
-
-class Explanation(TypedDict):
-    """The result of why."""
-
-    name: str | None  # the path that was asked about
-    devices: list[Breakdown]
-    notes: list[str]
-
-
-class Kept(TypedDict):
-    """A traceback or an output that alone holds GPU memory."""
-
-    label: str
-    bytes: int
-    targets: list[str]
-
-
-class Release(TypedDict):
-    """The result of free."""
-
-    message: str
-    freed: int | None
-    held: int | None  # afterwards
-    notes: list[str]
-    kept: list[Kept]
-    needs_restart: bool
-
-
-class Parking(TypedDict):
-    """The result of park and unpark."""
-
-    message: str
-    freed: int | None
-    parked: int  # in RAM afterwards
-    skipped: dict[str, int]  # what stays on the GPU, by reason
-    notes: list[str]
 
 
 class Suspect(TypedDict):
@@ -298,58 +225,6 @@ class Leak(Remedy):
     cell_id: str | None
     bytes: int
     message: str
-
-
-class GpuRecord(TypedDict):
-    key: DeviceKey
-    in_use: int  # after the cell
-    cached: int | None
-    change: int
-    peak: int
-    exact: bool  # otherwise the peak is a lower bound
-
-
-class CellRecord(TypedDict):
-    """A cell, or with no source a command from the panel."""
-
-    execution_count: int | None
-    cell_id: str | None
-    source: str
-    started: float
-    ended: float
-    event: Event | None
-    gpus: list[GpuRecord]
-
-
-class History(TypedDict):
-    """The result of history."""
-
-    cells: list[CellRecord]
-    dropped: int
-
-
-class Line(TypedDict):
-    key: DeviceKey
-    origin: str | None
-    bytes: int
-
-
-class Trace(TypedDict):
-    """The result of trace, with the latest cell's peak by line."""
-
-    on: bool
-    message: str
-    execution_count: int | None
-    lines: list[Line]
-    exact: bool
-
-
-class Shortage(TypedDict):
-    """What an out-of-memory error says of itself, for the hint of release 0.1.0."""
-
-    framework: str
-    requested: int | None
-    limit_is_fixed: bool  # so a new one takes a restart
 
 
 class _Outcome(TypedDict):

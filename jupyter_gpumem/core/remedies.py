@@ -64,5 +64,5 @@ def listed(names: list[str], *, most: int = 8) -> str:
 
 def who_holds(gpu: Gpu) -> list[str]:
     """A phrase for each other holder and child process on a GPU, largest first."""
-    holders = sorted([*gpu.get("others", ()), *gpu.get("workers", ())], key=lambda h: -h["bytes"])
+    holders = sorted(gpu["others"] + gpu["workers"], key=lambda h: -h["bytes"])
     return [f"{each['name']} holds {format_bytes(each['bytes'])}" for each in holders]

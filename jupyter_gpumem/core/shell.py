@@ -22,6 +22,8 @@ class CellResult(Protocol):
 class _Events(Protocol):
     def register(self, event: str, function: Callable[..., None]) -> None: ...
 
+    def unregister(self, event: str, function: Callable[..., None]) -> None: ...
+
 
 class _History(Protocol):
     output_hist: dict[int, object]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ..core import faults
-from ..core.messages import Resource, Shortage
+from ..core.messages import Resource
 from ..frameworks.base import Framework
-from ..frameworks.fixed import FixedAtStart
 from . import retained
 
 _ON_THE_HOST: dict[Resource, str] = {
@@ -36,15 +35,3 @@ def other_shortage(error: BaseException, frameworks: list[Framework]) -> list[st
 def out_of_memory(error: BaseException | None, frameworks: list[Framework]) -> bool:
     """Whether a GPU ran out of memory in this error, or in one that it was raised from."""
     return find(error, frameworks) is not None
-
-
-def shortage(error: BaseException, frameworks: list[Framework]) -> Shortage | None:
-    found = find(error, frameworks)
-    if found is None:
-        return None
-    framework, cause = found
-    return Shortage(
-        framework=framework.title,
-        requested=framework.figures(cause).requested,
-        limit_is_fixed=isinstance(framework, FixedAtStart),
-    )

@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+from typing import TypedDict
+
 from ..core import cuda, faults
-from ..core.messages import Counters, Gpu, ReadGpus, Release
+from ..core.messages import Counters, Gpu, ReadGpus
 from ..core.sizes import MIB, format_bytes, known_sum
 from ..frameworks import counters_on
 from ..frameworks.base import Framework
 
 _WORTH_MENTIONING = 32 * MIB
+
+
+class Kept(TypedDict):
+    """A traceback or an output that alone holds GPU memory."""
+
+    label: str
+    bytes: int
+    targets: list[str]
+
+
+class ReleaseData(TypedDict):
+    message: str
+    freed: int | None
+    held: int | None  # afterwards
+    notes: list[str]
+    kept: list[Kept]
+    needs_restart: bool
 
 
 class Meter:
@@ -41,7 +60,7 @@ class Meter:
     def no_longer_in_use(self) -> int:
         return sum(allocated for allocated, _ in self._drops().values())
 
-    def release(self) -> Release:
+    def release(self) -> ReleaseData:
         """Empty the caches, and report all that has changed."""
         notes = self._empty_caches()
         after, drops = _own(self._read_gpus()), self._drops()
@@ -64,7 +83,7 @@ class Meter:
                 f"{framework.title} never gives its pool back. {reusable}"
                 "To return it to the GPU, restart the kernel."
             )
-        return Release(
+        return ReleaseData(
             message=message,
             freed=freed,
             held=after,

@@ -10,15 +10,16 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
-from ..commands import Result
-from ..compat import current_status
+from .. import PROTOCOL, __version__
 from ..core.folder import socket_owner
-from ..core.messages import PROTOCOL, STATUS_SECONDS, Gpu, Status, encode
+from ..core.messages import STATUS_SECONDS, Gpu, Result, Status, encode, refused
 from ..machine.processes import system
 
 Progress = Literal["queued", "running"]
+
+ENDED = refused("The kernel ended before it could do this.")
 
 _RETRY_SECONDS = 0.25
 _REBIND_SECONDS = 10.0  # an agent whose socket was removed has made a new one by then
@@ -26,6 +27,19 @@ _REBIND_SECONDS = 10.0  # an agent whose socket was removed has made a new one b
 
 class AgentError(Exception):
     """The agent refused a request, or its reply cannot be read."""
+
+
+class OtherReleaseError(AgentError):
+    def __init__(self, version: str) -> None:
+        super().__init__(mismatch(version))
+        self.version = version
+
+
+def mismatch(version: str, viewer: str = "the server") -> str:
+    return (
+        f"It has jupyter_gpumem {version}, and {viewer} has {__version__}. Run "
+        "`pip install --upgrade jupyter_gpumem` for the older one, and restart that."
+    )
 
 
 async def _no_gpus() -> list[Gpu]:
@@ -42,11 +56,13 @@ async def call(
     loop, received = asyncio.get_running_loop(), b""
     with socket.socket(socket.AF_UNIX) as connection:
         await _connect(connection, path)
-        await loop.sock_sendall(connection, encode({"protocol": PROTOCOL, **request}))
+        await loop.sock_sendall(connection, encode({**request, "protocol": PROTOCOL}))
         while chunk := await loop.sock_recv(connection, 1 << 16):
             *lines, received = (received + chunk).split(b"\n")
             try:
                 for reply in map(json.loads, lines):
+                    if reply.get("protocol") != PROTOCOL:
+                        raise OtherReleaseError(str(reply.get("version", "of another release")))
                     if "ask" in reply:
                         on_progress("running")
                         await loop.sock_sendall(connection, encode(await read_gpus()))
@@ -56,7 +72,7 @@ async def call(
                         return dict(reply["result"])
                     else:
                         raise AgentError(reply["message"])
-            except (ValueError, KeyError, TypeError) as error:
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise AgentError(f"The kernel's answer is not readable: {error!r}") from None
     raise ConnectionResetError
 
@@ -73,6 +89,7 @@ async def _connect(connection: socket.socket, path: Path) -> None:
 class Poller:
     def __init__(self) -> None:
         self._answers: dict[int, tuple[float, Status]] = {}  # by pid, with the time of each
+        self.other_releases: dict[int, str] = {}  # by pid, the version of an agent that differs
 
     def poll(self, files: Sequence[Path]) -> dict[int, Status]:
         """Each agent's status, by pid. One that does not answer keeps its last, marked as old."""
@@ -84,6 +101,7 @@ class Poller:
                 for task in tasks:
                     task.cancel()
                 loop.run_until_complete(asyncio.wait(tasks))
+        self.other_releases = {p: each for p, each in self.other_releases.items() if p in paths}
         self._answers = {
             pid: (then, status)
             for pid, (then, status) in self._answers.items()
@@ -96,8 +114,12 @@ class Poller:
 
     async def _ask(self, pid: int, path: Path, now: float) -> None:
         try:
-            with contextlib.suppress(AgentError, KeyError):
-                self._answers[pid] = now, current_status(await call(path, {"command": "status"}))
+            self._answers[pid] = now, cast("Status", await call(path, {"command": "status"}))
+        except OtherReleaseError as error:
+            self._answers.pop(pid, None)
+            self.other_releases[pid] = error.version
+        except AgentError:
+            pass  # it keeps its last status
         except OSError:
             self._answers.pop(pid, None)
             if system.stat(pid) is None:

@@ -117,7 +117,21 @@ class Monitor:
         if problems:
             snapshot = replace(snapshot, problems=(*snapshot.problems, *problems))
         self._log_new_faults(snapshot)
-        return snapshot
+        return self._with_mismatches(snapshot)
+
+    def _with_mismatches(self, survey: Survey) -> Survey:
+        """A kernel with another protocol keeps the driver's figures, and its row says why."""
+        versions = self._agents.other_releases | {
+            kernel.pid: kernel.other_release for kernel in self.managed if kernel.other_release
+        }
+        viewer = "the server" if self.viewer.is_server else "this environment"
+        mismatches = {
+            holder.id: agents.mismatch(versions[pid], viewer)
+            for holder in survey.holders
+            for pid in versions.keys() & holder.pids
+        }
+        holders = (h._replace(note=mismatches.get(h.id, h.note)) for h in survey.holders)
+        return replace(survey, holders=tuple(holders), mismatches=mismatches)
 
     def _log_new_faults(self, snapshot: Survey) -> None:
         faults = {problem.message for problem in snapshot.problems}

@@ -31,6 +31,7 @@ class Kernel:
     managed: bool = False  # by the server that is asking
     remote: bool = False
     default_problem: str | None = None  # why the server's default limit was not applied
+    other_release: str | None = None  # its jupyter_gpumem's version, if the protocol differs
 
 
 class Publisher:

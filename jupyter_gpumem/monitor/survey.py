@@ -19,6 +19,7 @@ class Survey(Snapshot):
     refusals: Mapping[str, str | None] = field(default_factory=dict)  # to signal it, by holder id
     sizes: Mapping[str, Mapping[int, int | None]] = field(default_factory=dict)  # by UUID and pid
     statuses: Mapping[int, Status] = field(default_factory=dict)  # by pid
+    mismatches: Mapping[str, str] = field(default_factory=dict)  # of releases, by holder id
 
     def status_of(self, holder: Holder) -> Status | None:
         return next((self.statuses[pid] for pid in holder.pids if pid in self.statuses), None)

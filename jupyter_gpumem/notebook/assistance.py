@@ -6,53 +6,59 @@ import difflib
 import re
 from typing import Any
 
-from ..commands import COMMANDS, Command
-from ..core.arguments import Flag, Option, Words
+from ..commands import COMMANDS
+from ..core.arguments import ON, Flag, Option, Value, Words
+from ..core.command import Command, on_demand
 from ..memory import paths, retained
 
 HELP = ("help", "--help", "-h")
-_WORDS = {"limit": ["off"], "growth": ["on", "off"], "trace": ["on", "off"]}
-_WORDS["use"] = ["auto", "all", "none", "off"]
-_SYNONYMS = {"stop": "kill", "clear": "free", "empty": "free", "release": "free"}
+
+# These two show the snapshot, which belongs to no feature.
+BARE = Command("", "who holds GPU memory", (ON,), local=lambda own: own.snapshot(thorough=True))
+_WATCH = Command(
+    "watch",
+    "who holds GPU memory, live and with buttons",
+    local=lambda _: on_demand(f"{__package__}.widget:Watch")(),
+)
 
 
 def subcommands() -> dict[str, Command]:
-    return {name: each for name, each in COMMANDS.items() if each.usage is not None}
-
-
-def _columns(rows: list[tuple[str, str]]) -> str:
-    width = max(len(left) for left, _ in rows)
-    return "\n".join(f"  {left:<{width}}  {right}" for left, right in rows)
+    return {command.name: command for command in (_WATCH, *COMMANDS.values()) if command.magic}
 
 
 def overview() -> str:
     rows = [
-        ("%gpumem [--on CLIENT]", "who holds GPU memory"),
-        *((f"%gpumem {each.name} {each.usage}", each.help) for each in subcommands().values()),
-        ("%%gpumem", "a cell's change and peak"),
+        (command.parser().format_usage().partition(" ")[2].strip(), command.help)
+        for command in (BARE, *subcommands().values())
     ]
-    return _columns(rows)
+    rows.append(("%%gpumem", "a cell's change and peak"))
+    width = max(len(usage) for usage, _ in rows)
+    return "\n".join(f"  {usage:<{width}}  {text}" for usage, text in rows)
 
 
 def help_on(name: str) -> str:
-    if name not in subcommands():
-        return f"{overview()}\n\n`%gpumem help limit` says more about one of them."
-    command, rows = COMMANDS[name], []
-    for each in command.arguments:
-        if isinstance(each, Words):
-            rows.append((each.metavar, each.help))
-        elif isinstance(each, (Flag, Option)):
-            rows.append((f"--{each.name} {getattr(each, 'metavar', '')}", each.help))
-    summary = f"%gpumem {name} {command.usage}\n\n{command.help[0].upper()}{command.help[1:]}."
-    return f"{summary}\n\n{_columns(rows)}" if rows else summary
+    if command := subcommands().get(name):
+        return command.parser().format_help().partition(" ")[2].rstrip()
+    return f"{overview()}\n\n`%gpumem help limit` says more about one of them."
+
+
+def _completes(command: Command) -> set[str | None]:
+    return {each.completes for each in command.arguments if isinstance(each, (Value, Words))}
+
+
+def asks_for_help(command: Command, words: list[str]) -> bool:
+    """Where a command takes a variable, `help` may be the name of one."""
+    is_help = words == ["help"] and "variables" not in _completes(command)
+    return is_help or "--help" in words or "-h" in words
 
 
 def unknown(line: str, word: str) -> str:
     line, word = line[:200], word[:200]
-    if word in _SYNONYMS:
-        rest = line.removeprefix(word).strip() or ("PID" if word == "stop" else "")
-        meant = f"{_SYNONYMS[word]} {rest}".strip()
-        return f"there is no subcommand {word!r}; did you mean %gpumem {corrected(meant) or meant}?"
+    for command in subcommands().values():
+        if word in command.synonyms:
+            meant = f"{command.name} {line.removeprefix(word).strip()}".strip()
+            meant = corrected(meant) or meant
+            return f"there is no subcommand {word!r}; did you mean %gpumem {meant}?"
     if close := difflib.get_close_matches(word.lower(), subcommands(), n=1):
         return f"there is no subcommand {word!r}; did you mean {close[0]}?"
     if re.match(r"[.\d]", line):
@@ -63,7 +69,7 @@ def unknown(line: str, word: str) -> str:
 def corrected(line: str) -> str | None:
     """A line that failed, with dashes before its flags and without a signal."""
     name, *words = line.split()
-    flags = {each.name for each in COMMANDS[name].arguments if isinstance(each, Flag)}
+    flags = {each.name for each in subcommands()[name].arguments if isinstance(each, Flag)}
     kept = (w for w in words if not (name == "kill" and re.fullmatch(r"-(\d\d?|[A-Z]+)", w)))
     meant = [f"--{word.lstrip('-')}" if word.lstrip("-") in flags else word for word in kept]
     return " ".join([name, *meant]) if meant != words else None
@@ -78,15 +84,18 @@ def complete(shell: Any, event: Any) -> list[str]:
     variables = retained.variables(shell)
     if words[-1] == "--on":
         return [name for name, value in variables.items() if type(value).__name__ == "Client"]
-    if words[0] not in subcommands():
+    if (command := subcommands().get(words[0])) is None:
         return []
-    named = (each for each in COMMANDS[words[0]].arguments if isinstance(each, (Flag, Option)))
-    found = [*_WORDS.get(words[0], ()), *(f"--{each.name}" for each in named), "--help"]
-    if words[0] == "use":
+    found = [
+        word for each in command.arguments if isinstance(each, Value) for word in each.keywords
+    ]
+    found += (f"--{each.name}" for each in command.arguments if isinstance(each, (Flag, Option)))
+    found.append("--help")
+    if "gpus" in _completes(command):
         from . import local
 
         found += (str(gpu["index"]) for gpu in local.read_gpus(thorough=False))
-    if words[0] in ("free", "why", "save"):
+    if "variables" in _completes(command):
         owner = event.symbol.rpartition(".")[0]
         if owner and (place := paths.resolve(owner, variables)):
             return [owner + each for each in paths.Members().of(place.value) if each[0] == "."]

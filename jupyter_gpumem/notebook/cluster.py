@@ -1,4 +1,7 @@
-"""The GPUs of a Dask cluster's workers, through the user's own client."""
+"""The GPUs of a Dask cluster's workers, through the user's own client.
+
+A command that takes `--on` has a function of its name here.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import re
 import socket
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,8 +20,11 @@ from ..core import html, text
 from ..core.folder import runtime_folder
 from ..core.sizes import parse_limit
 from ..core.threads import start_thread
+from ..features.free.result import Release, release
+from ..features.limit.result import Setting, setting
 from ..monitor.snapshot import Snapshot, anonymous
-from . import local, results
+from ..monitor.text import Shown, notices, sections
+from . import local
 
 _SECONDS = 15.0  # a worker's first look wakes its driver
 _REMEMBERED_SECONDS = 3600.0
@@ -32,22 +38,20 @@ _amounts: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary(
 class Cluster:
     workers: dict[str, Any]  # by name: what the same call returns in that worker
     problems: dict[str, str]  # by name: why a worker has no result
-    machines: dict[str, results.Snapshot] = field(default_factory=dict)
+    machines: dict[str, Shown] = field(default_factory=dict)
     _notes: tuple[str, ...] = ()
     _is_refused: bool = False  # a worker has called the arguments wrong, and none has taken them
 
     def _sections(self) -> list[text.Section]:
-        sections: list[text.Section] = []
+        found: list[text.Section] = []
         for name, snapshot in self.machines.items():
-            sections += (
-                each._replace(title=f"{name}: {each.title}") for each in text.sections(snapshot)
-            )
-            sections += (text.Section(f"{name}:", each, []) for each in text.notices(snapshot))
+            found += (each._replace(title=f"{name}: {each.title}") for each in sections(snapshot))
+            found += (text.Section(f"{name}:", each, []) for each in notices(snapshot))
         rows = [text.Row(f"worker {name}", "", reason) for name, reason in self.problems.items()]
         for name, result in () if self.machines else self.workers.items():
             first, *rest = repr(result).splitlines()
             rows.append(text.Row(f"worker {name}", "", first, tuple(map(str.strip, rest))))
-        return sections + [text.Section("Workers", "", sorted(rows))] * bool(rows)
+        return found + [text.Section("Workers", "", sorted(rows))] * bool(rows)
 
     def _trailing(self) -> list[str]:
         return ["The cluster has no workers."] * (not (self.workers or self.problems)) + [
@@ -71,13 +75,13 @@ def _look() -> tuple[tuple[str, str], Snapshot]:
     return place, anonymous(local.snapshot(thorough=True))
 
 
-def _limit(amount: object) -> results.Setting:
-    return results.setting(local.run("limit", limit=amount))
+def _limit(amount: object) -> Setting:
+    return setting(local.run("limit", limit=amount))
 
 
-def _release() -> results.Release:
+def _release() -> Release:
     gc.collect()
-    return results.release(local.run("trim"))
+    return release(local.run("trim"))
 
 
 def _in_a_thread(work: Callable[[], object]) -> Future[Any]:
@@ -146,7 +150,7 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return f"it did not answer in {_SECONDS:.0f} s, and may do this when it wakes"
     if re.search(r"(No module named|Can't get attribute).*jupyter_gpumem", str(error)):
-        return "its environment lacks jupyter_gpumem, or has an older release"
+        return "its environment lacks jupyter_gpumem, or has another release"
     if isinstance(error, OSError):
         return "it cannot be reached, and has probably died"
     return str(error) if isinstance(error, ValueError) else repr(error)
@@ -170,7 +174,7 @@ def snapshot(client: Any) -> Cluster:
     return Cluster(workers, found.problems, machines)
 
 
-def _merged(seen: Mapping[str, Snapshot]) -> results.Snapshot:
+def _merged(seen: Mapping[str, Snapshot]) -> Shown:
     """One machine's picture. Each worker alone knows its own counters."""
     own = [
         holder._replace(name=f"worker {name}", current=False, state=None)
@@ -180,15 +184,17 @@ def _merged(seen: Mapping[str, Snapshot]) -> results.Snapshot:
     ]
     first, pids = next(iter(seen.values())), {pid for each in own for pid in each.pids}
     others = (each for each in first.holders if pids.isdisjoint(each.pids))
-    return results.Snapshot(**vars(replace(first, holders=(*own, *others))))
+    return Shown(**vars(replace(first, holders=(*own, *others))))
 
 
-def limit(client: Any, amount: object) -> Cluster:
+def limit(client: Any, limit: object = None, *, children: bool) -> Cluster:
+    if children:
+        raise ValueError("--children and --on do not go together")
     _check(client)
-    if amount is None:
+    if limit is None:
         return _on_each(client, _limit, None)
-    parsed = parse_limit(amount)
-    found = _on_each(client, _limit, amount)
+    parsed = parse_limit(limit)
+    found = _on_each(client, _limit, limit)
     if found._is_refused:
         return replace(found, _notes=("Nothing was changed, also for workers that join later.",))
     earlier = _amounts.get(client, [])
@@ -220,5 +226,7 @@ def _plugin(amounts: list[str]) -> object:
     return Limit()
 
 
-def free(client: Any) -> Cluster:
+def free(client: Any, names: Sequence[str], *, all: bool) -> Cluster:
+    if names or all:
+        raise ValueError("workers have no variables or outputs, so --on takes nothing else")
     return _on_each(client, _release)

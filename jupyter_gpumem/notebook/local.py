@@ -1,4 +1,4 @@
-"""This process's own session and monitor."""
+"""This process's own session and monitor. Features take this module as their `Local`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import os
 
 from .. import policy
 from .. import session as sessions
-from ..commands import COMMANDS, Result
-from ..compat import current_status
+from ..commands import COMMANDS
 from ..core import faults
-from ..core.messages import Cause, Gpu
+from ..core.messages import Cause, Gpu, Result, Status
 from ..features.diagnose.latest import Diagnoses
 from ..machine.readings import Viewer
 from ..monitor.monitor import Monitor
-from . import results
+from ..monitor.text import Shown
 
 _monitor: Monitor | None = None
 diagnoses = Diagnoses()
@@ -23,18 +22,21 @@ def session() -> sessions.Session:
     return sessions.current()[0]
 
 
+def status() -> Status:
+    return session().status()
+
+
 def monitor() -> Monitor:
     global _monitor
     if _monitor is None or _monitor.viewer.pid != os.getpid():  # a fork has none of its threads
-        own = session()
-        own.read_gpus_with(read_gpus)
+        session().read_gpus_with(read_gpus)
         viewer = Viewer(os.getpid(), is_kernel=True)
-        _monitor = Monitor(viewer, own_status=lambda: current_status(own.status()))
+        _monitor = Monitor(viewer, own_status=session().status)
     return _monitor
 
 
-def snapshot(*, thorough: bool = False) -> results.Snapshot:
-    return results.Snapshot(**vars(policy.offer(monitor().snapshot(thorough=thorough))))
+def snapshot(*, thorough: bool = False) -> Shown:
+    return Shown(**vars(policy.offer(monitor().snapshot(thorough=thorough))))
 
 
 def read_gpus(*, thorough: bool = True) -> list[Gpu]:
@@ -46,7 +48,7 @@ def read_gpus(*, thorough: bool = True) -> list[Gpu]:
 
 def causes() -> list[Cause]:
     """Those of this kernel's latest out-of-memory error."""
-    if current_status(session().status())["failure"]:
+    if status()["failure"]:
         with faults.contained("diagnosing an out-of-memory error"):
             survey = monitor().snapshot()
             return diagnoses.causes(survey, next(each for each in survey.holders if each.current))

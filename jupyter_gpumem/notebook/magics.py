@@ -23,9 +23,9 @@ from IPython.utils.text import DollarFormatter
 from traitlets import Bool
 
 from .. import session
-from ..compat import current_status
 from ..core import words
 from ..core.shell import CellResult
+from ..core.text import printable
 from . import assistance
 
 
@@ -46,7 +46,7 @@ class GpumemMagics(Magics):
     @line_cell_magic
     def gpumem(self, line: str, cell: str | None = None, local_ns: Any = None) -> object:
         __tracebackhide__ = True
-        from . import api, commands
+        from . import api, lines
 
         try:
             line = words.without_comment(line)  # first, or a $ in the comment stops the expansion
@@ -57,7 +57,7 @@ class GpumemMagics(Magics):
                 line = DollarFormatter().vformat(
                     line, [], self.shell.user_ns | dict(local_ns or {})
                 )
-            commands.run(line)
+            lines.run(line)
             return None
         if line:
             raise UsageError(f"%%gpumem takes no arguments; did you mean %gpumem {line}?")
@@ -88,7 +88,7 @@ class GpumemMagics(Magics):
         return None if words[-1] == ";" else result
 
     def free_traceback(self, cell: str) -> None:
-        facts = self.autofree and current_status(self._session.status())["failure"]
+        facts = self.autofree and self._session.status()["failure"]
         if facts and facts["time"] != self._freed and not re.search(r"(?m)^\s*%*debug\b", cell):
             from . import api
 
@@ -96,17 +96,15 @@ class GpumemMagics(Magics):
             api.free()
 
     def explain(self, result: CellResult | None) -> None:
-        # A session of release 0.1.0 takes no facts.
-        facts = getattr(self._session, "current_failure", None)
-        if facts and self.hints:
+        if not self.hints:
+            return
+        if facts := self._session.current_failure:
             from ..features.diagnose.hints import hint
+            from . import local
 
-            print(hint(facts))
-        leak, notices = (getattr(self._session, name, None) for name in ("new_leak", "notices"))
-        for line in [*(notices or ()), *([leak["message"]] if leak else ())] if self.hints else ():
-            from ..core.text import printable
-
-            print(printable(f"gpumem: {line}"))
+            print(hint(facts, local.causes()))
+        for notice in self._session.notices:
+            print(printable(f"gpumem: {notice}"))
 
 
 def load(shell: InteractiveShell) -> None:

@@ -1,6 +1,6 @@
 """The thread that answers for a kernel on a Unix socket, also while a cell runs.
 
-It only reads counters itself. Commands wait for the main thread. `protocol` has the messages.
+It only reads counters itself. Commands wait for the main thread. `core.messages` has the messages.
 """
 
 from __future__ import annotations
@@ -15,15 +15,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..commands import COMMANDS, Result
+from .. import PROTOCOL, __version__
 from ..core import faults
+from ..core.command import Command
 from ..core.folder import runtime_folder, socket_path
 from ..core.messages import (
     FIGURES_SECONDS,
-    PROTOCOL,
     REQUEST_SECONDS,
     Gpu,
     ReadGpus,
+    Result,
     Status,
     encode,
 )
@@ -56,7 +57,9 @@ class _Caller:
 
     def send(self, **message: object) -> None:
         with contextlib.suppress(OSError):  # the caller has left
-            self._connection.sendall(encode(message))
+            self._connection.sendall(
+                encode(message | {"protocol": PROTOCOL, "version": __version__})
+            )
 
     def read_gpus(self) -> list[Gpu]:
         self.send(ask="gpus")
@@ -83,9 +86,11 @@ class _Caller:
 
 
 class Agent:
-    def __init__(self, session: Served, folder: Path) -> None:
+    def __init__(self, session: Served, commands: Mapping[str, Command], folder: Path) -> None:
         self._session = session
+        self._commands = commands
         self._pid = os.getpid()
+        self._is_closed = False
         self.path = socket_path(folder, self._pid)
         self._listener = self._listen()
         atexit.register(self._remove)
@@ -106,12 +111,16 @@ class Agent:
         listener.settimeout(_CHECK_SECONDS)
         return listener
 
+    def close(self) -> None:
+        self._is_closed = True
+        self._remove()
+
     def _remove(self) -> None:
         if os.getpid() == self._pid:
             self.path.unlink(missing_ok=True)
 
     def _serve(self) -> None:
-        while self._listener.fileno() >= 0:
+        while self._listener.fileno() >= 0 and not self._is_closed:
             try:
                 caller = _Caller(self._listener.accept()[0])
             except socket.timeout:
@@ -131,24 +140,27 @@ class Agent:
     def _recover(self) -> None:
         """Make the socket again if the runtime folder has been cleaned."""
         with faults.contained("making the agent's socket again"):
-            if not self.path.exists():
+            if not (self._is_closed or self.path.exists()):
                 removed, self._listener = self._listener, self._listen()
                 removed.close()
 
     def _handle(self, caller: _Caller, request: dict[str, Any]) -> None:
         session, cells, name = self._session, self._session.cells, request["command"]
-        if request["protocol"] != PROTOCOL:
-            raise ValueError("the kernel has another release of jupyter_gpumem than the caller")
+        if request.get("protocol") != PROTOCOL:
+            message = f"the kernel has jupyter_gpumem {__version__}, and the caller another release"
+            caller.send(status="refused", message=message)
+            caller.close()
+            return
         if name == "status":
             caller.answer(session.status)
             session.tick()
             return
-        arguments, ended = COMMANDS[name].from_json(request), cells.ended
+        arguments, ended = self._commands[name].from_json(request), cells.ended
 
         def work() -> Result:
             return session.run(name, caller.read_gpus, arguments, cells.ended != ended)
 
-        if COMMANDS[name].any_thread:
+        if self._commands[name].any_thread:
             caller.answer(work)
             return
         if cells.busy:

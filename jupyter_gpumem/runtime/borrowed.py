@@ -8,12 +8,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 
-from ..commands import COMMANDS, Result
 from ..core import faults, words
-from ..core.messages import FIGURES_SECONDS, Gpu
+from ..core.arguments import ON
+from ..core.command import Command
+from ..core.messages import FIGURES_SECONDS, Gpu, Result
 from ..core.shell import Shell
-
-_WHILE_PARKED = ("unpark", "save", "free", "park")
 
 
 def read_gpus(python: str, folder: str) -> list[Gpu]:
@@ -27,23 +26,25 @@ def read_gpus(python: str, folder: str) -> list[Gpu]:
     return []
 
 
-def add_magic(shell: Shell, run: Callable[[str, Mapping[str, object]], Result]) -> None:
+def add_magic(
+    shell: Shell, commands: Mapping[str, Command], run: Callable[[str, Result], Result]
+) -> None:
     """A parked kernel needs its ways out, also where its environment lacks the package."""
+    offered = {name: c for name, c in commands.items() if c.magic and c.run and not c.local}
 
     def gpumem(line: str) -> None:
         try:
             name, _, rest = words.without_comment(line).partition(" ")
-            if name not in _WHILE_PARKED:
+            if (command := offered.get(name)) is None:
                 raise ValueError(
-                    f"without jupyter_gpumem installed, %gpumem has only {', '.join(_WHILE_PARKED)}"
+                    f"without jupyter_gpumem installed, %gpumem has only {', '.join(offered)}"
                 )
-            arguments = COMMANDS[name].from_line(rest)
-            if arguments.pop("on", None):
+            arguments = command.from_line(rest)
+            if ON in command.arguments and arguments.pop("on"):
                 raise ValueError("--on needs jupyter_gpumem installed")
-            result = run(name, arguments)
+            print(command.show(run(name, arguments)))
         except ValueError as error:
             raise sys.modules["IPython.core.error"].UsageError(str(error)) from None
-        print(result["message"], *result.get("notes", ()), sep="\n")
 
     if not __name__.startswith("jupyter_gpumem.") and shell.find_line_magic("gpumem") is None:
         shell.register_magic_function(gpumem)

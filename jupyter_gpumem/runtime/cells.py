@@ -50,11 +50,23 @@ class Cells:
         self.shell, self.idle_since = shell, time.time()
         if _called_from("run_ast_nodes"):
             self._running.add(threading.get_ident())
-        shell.events.register("pre_execute", self._execution_starts)
-        shell.events.register("post_execute", self._execution_ends)
-        shell.events.register("pre_run_cell", self._cell_starts)
-        shell.events.register("post_run_cell", self._cell_ends)
+        for event, listener in self._listeners().items():
+            shell.events.register(event, listener)
         self._follow_errors(shell)
+
+    def leave(self) -> None:
+        self.failing.clear()
+        if self.shell:
+            for event, listener in self._listeners().items():
+                self.shell.events.unregister(event, listener)
+
+    def _listeners(self) -> dict[str, Callable[..., None]]:
+        return {
+            "pre_execute": self._execution_starts,
+            "post_execute": self._execution_ends,
+            "pre_run_cell": self._cell_starts,
+            "post_run_cell": self._cell_ends,
+        }
 
     # An editor's request for completions or for its variable view is not silent, and IPython
     # announces it as a cell. It differs only in that it stays out of the history.

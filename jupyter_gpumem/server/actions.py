@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jupyter_core.utils import ensure_async
-
-from ..commands import Command
+from ..core.command import Command
 from ..core.folder import socket_owner
 from ..core.messages import Answer, Gpu, refused
-from ..features.stop import stopping
 from ..monitor import agents
 from ..monitor.snapshot import Holder, Snapshot
-from ..monitor.survey import Survey
 from . import bootstrap
 from .kernels import ManagedKernels
 
@@ -23,7 +19,6 @@ _SILENT_SECONDS = 1.0  # a busy kernel's agent that says nothing for this long i
 _RUNNING_SECONDS = 30.0
 _WAKE_SECONDS = 0.25  # an idle kernel that has not begun by then is waiting for a message
 _QUEUED = Answer(status="queued", message="Queued until the running cell ends.")
-_ENDED = refused("The kernel ended before it could do this.")
 
 
 class _Request(NamedTuple):
@@ -48,15 +43,9 @@ class Actions:
     def __init__(self, server: Any, kernels: ManagedKernels) -> None:
         self.kernels = kernels
         self._manager = server.kernel_manager
-        self._sessions = server.session_manager
         self._latest: dict[tuple[str, str], _Request] = {}  # by holder and command
         self._batches: dict[str, dict[str, asyncio.Task[Answer]]] = {}  # the same, if queued
         self._deferred: dict[str, Answer] = {}
-        # The commands that have no `run`, since they act on the kernel from outside.
-        self._own: dict[str, Callable[..., Awaitable[Answer]]] = {
-            "stop": self._stop,
-            "restart": self._restart,
-        }
 
     def deferred(self, snapshot: Snapshot) -> dict[str, Answer]:
         """By holder, the state or outcome of its last queued action."""
@@ -65,10 +54,9 @@ class Actions:
         return self._deferred
 
     async def run(self, holder: Holder, command: Command, arguments: Mapping[str, Any]) -> Answer:
-        if command.run:
-            return await self._send(holder, command, arguments)
-        stopping.check_confirmed(self.kernels.monitor.last(), holder.id, arguments["pids"])
-        return await self._own[command.name](holder, **arguments)
+        if command.serve:
+            return await command.serve(self.kernels, holder, **arguments)
+        return await self._send(holder, command, arguments)
 
     async def _send(
         self, holder: Holder, command: Command, arguments: Mapping[str, object]
@@ -105,22 +93,9 @@ class Actions:
 
         task = asyncio.create_task(self.complete(holder, command, arguments, on_progress))
         if command.name == "limit":
-            self._make_last(holder.kernel_id or "", arguments["limit"], task)
+            self.kernels.attacher.limits.request(holder.kernel_id or "", arguments["limit"], task)
         task.add_done_callback(lambda _: waking.cancel())
         return _Request(arguments, task, progress)
-
-    def _make_last(self, kernel_id: str, limit: object, task: asyncio.Task[Answer]) -> None:
-        limits = self.kernels.attacher.limits
-        earlier = limits.get(kernel_id)
-        limits.set(kernel_id, limit)
-
-        def settle(_: object) -> None:
-            if not task.cancelled() and task.result() is not _ENDED:
-                if task.result()["status"] == "refused":
-                    limits.set(kernel_id, earlier)
-                limits.confirm(kernel_id)
-
-        task.add_done_callback(settle)
 
     async def _wake(self, manager: Any) -> None:
         """Until it is cancelled. The first try is the one that counts as no activity."""
@@ -160,7 +135,7 @@ class Actions:
     ) -> Answer:
         address = self.kernels.address(holder)
         if address is None:
-            return _ENDED
+            return agents.ENDED
         pid = socket_owner(address) or 0  # the kernel's own, not its wrapper's
 
         async def read_gpus() -> list[Gpu]:
@@ -172,43 +147,7 @@ class Actions:
         except agents.AgentError as error:
             return refused(str(error))
         except OSError:
-            return _ENDED
+            return agents.ENDED
         finally:
             if command.changes:
                 await self.kernels.snapshot(fresh=True)  # so that the next poll shows the result
-
-    async def _stop(self, holder: Holder, pids: Sequence[int], *, bulk: bool) -> Answer:
-        if not self.kernels.is_ours(holder):
-            monitor = self.kernels.monitor
-            return await asyncio.to_thread(
-                stopping.stop_confirmed, monitor, holder.id, pids, bulk=bulk
-            )
-        if bulk:
-            raise stopping.RefusedError("a kernel of this server is never a stray")
-        before = self.kernels.monitor.last()
-        sessions = await ensure_async(self._sessions.list_sessions())
-        own = [each["id"] for each in sessions if each["kernel"]["id"] == holder.kernel_id]
-        if own:
-            await ensure_async(self._sessions.delete_session(own[0]))
-        else:
-            await ensure_async(self._manager.shutdown_kernel(holder.kernel_id))
-        return await self._account(f"Shut down {holder.name}.", holder, before)
-
-    async def _restart(self, holder: Holder, pids: Sequence[int]) -> Answer:
-        before = self.kernels.monitor.last()
-        try:
-            await ensure_async(self._manager.restart_kernel(holder.kernel_id))
-        except Exception as error:  # its environment may have been removed since it started
-            return refused(f"{holder.name} did not restart: {error}")
-        return await self._account(f"Restarted {holder.name}.", holder, before)
-
-    async def _account(self, done: str, holder: Holder, before: Survey) -> Answer:
-        await self.kernels.refresh()
-        after, freed = await asyncio.to_thread(
-            stopping.settle, self.kernels.monitor, before, set(holder.pids)
-        )
-        sentences = [done, *([stopping.describe_return(freed)] if holder.devices else [])]
-        sentences += stopping.describe_remaining(after, set(holder.pids))
-        return Answer(
-            status="done", message=" ".join(sentences), freed=freed if holder.pids else None
-        )

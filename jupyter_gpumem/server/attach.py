@@ -52,6 +52,7 @@ class Attachment:
     stage: Stage = Stage.STARTING
     error: str | None = None
     address: Path | None = None
+    other_release: str | None = None
     task: asyncio.Task[None] | None = None
     began: float = field(default_factory=time.monotonic)
 
@@ -164,7 +165,8 @@ class Attacher:
         try:
             await asyncio.sleep(_AFTER_THE_REPLY_SECONDS)
             limit = self.limits.get(kernel_id)
-            attachment.address = await start_agent(manager, pid, self._defaults, limit)
+            started = await start_agent(manager, pid, self._defaults, limit)
+            attachment.address, attachment.other_release = started
             if limit:
                 self.limits.confirm(kernel_id)
             await _settle(manager)

@@ -21,9 +21,10 @@ import zmq.asyncio
 from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_core.utils import ensure_async
 
-from .. import __file__ as source
+from .. import PROTOCOL
 from ..core.folder import runtime_folder
 
+_PACKAGE = Path(__file__).parents[1]
 # A kernel serves its clients in the order in which they connect, and the others try every 100 ms.
 _RECONNECT_MILLISECONDS = 2
 
@@ -36,16 +37,23 @@ try:
         raise RuntimeError("it needs Python 3.9 or later, and this is %d.%d" % sys.version_info[:2])
     import importlib.util
     try:
-        session = importlib.import_module("jupyter_gpumem.session")
+        from jupyter_gpumem import __version__
+        package = sys.modules["jupyter_gpumem"]
+        magics = sys.modules["IPython"].get_ipython().magics_manager
+        getattr(magics, "lazy_magics", {}).setdefault("gpumem", "jupyter_gpumem")
     except ImportError:
         spec = importlib.util.spec_from_file_location("_jupyter_gpumem_kernel", source)
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        session = importlib.import_module(spec.name + ".session")
-    outcome = {"address": session.attach(*arguments)}
-    if lasting_limit:
-        session.current()[0].limit(list, lasting_limit)
-    if hasattr(session, "lend_environment"):
-        session.lend_environment(*environment)
+        package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(package)
+    if getattr(package, "PROTOCOL", None) == protocol:
+        session = importlib.import_module(package.__name__ + ".session")
+        outcome = {"address": session.attach(*places, defaults, lasting)}
+    else:  # only its public functions are known
+        if defaults["growth"] is not None:
+            package.growth(defaults["growth"])
+        if lasting or (defaults["limit"] and package.limit().bytes is None):
+            package.limit(lasting or defaults["limit"])
+        outcome = {"other_release": __version__}
 except Exception as error:
     outcome = {"error": str(error) or repr(error)}
 """
@@ -54,6 +62,11 @@ except Exception as error:
 class Defaults(NamedTuple):
     limit: str | None
     growth: bool | None
+
+
+class Started(NamedTuple):
+    address: Path | None  # of the agent, if it can have one
+    other_release: str | None  # the kernel's version, if its protocol is not the server's
 
 
 def local_pid(manager: Any) -> int | None:
@@ -70,15 +83,19 @@ def _context() -> zmq.asyncio.Context:
     return context
 
 
-async def start_agent(manager: Any, pid: int, defaults: Defaults, limit: str | None) -> Path | None:
-    """Return the agent's address, if it has one. ProcessLookupError if the kernel ends first."""
+async def start_agent(manager: Any, pid: int, defaults: Defaults, limit: str | None) -> Started:
+    """Raise ProcessLookupError if the kernel ends first."""
     try:
         folder = str(runtime_folder())
     except OSError:  # the defaults need no folder
         folder = None
-    names: dict[str, object] = {"source": source, "arguments": (folder, *defaults)}
-    names["lasting_limit"] = limit
-    names["environment"] = sys.executable, str(Path(source).parents[1])
+    names = {
+        "source": str(_PACKAGE / "__init__.py"),
+        "protocol": PROTOCOL,
+        "places": (folder, sys.executable, str(_PACKAGE.parent)),
+        "defaults": defaults._asdict(),
+        "lasting": limit,
+    }
     run = f"eval(compile({_CODE!r}, '<gpumem>', 'exec'), d)"
     expression = f"(lambda d: ({run}, __import__('json').dumps(d['outcome']))[1])({names!r})"
     with _connected(manager) as client:
@@ -86,7 +103,7 @@ async def start_agent(manager: Any, pid: int, defaults: Defaults, limit: str | N
         while content["status"] == "aborted":  # it stood in line behind a cell that failed
             _execute_silently(client, "", agent=expression)
             content = await _reply(client, manager, pid)
-    return _address(content)
+    return _started(content)
 
 
 async def wake(manager: Any, *, execute: bool) -> None:
@@ -130,7 +147,7 @@ async def _reply(client: AsyncKernelClient, manager: Any, pid: int | None) -> di
     raise ProcessLookupError
 
 
-def _address(content: dict[str, Any]) -> Path | None:
+def _started(content: dict[str, Any]) -> Started:
     result = content.get("user_expressions", {}).get("agent")
     if result is None:
         raise RuntimeError("this kernel does not evaluate expressions")
@@ -139,4 +156,5 @@ def _address(content: dict[str, Any]) -> Path | None:
     outcome = json.loads(ast.literal_eval(result["data"]["text/plain"]))
     if "error" in outcome:
         raise RuntimeError(outcome["error"])
-    return Path(outcome["address"]) if outcome["address"] else None
+    address = outcome.get("address")
+    return Started(Path(address) if address else None, outcome.get("other_release"))

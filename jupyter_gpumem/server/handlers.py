@@ -11,7 +11,8 @@ from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
 from .. import policy
-from ..commands import COMMANDS, Permission
+from ..commands import COMMANDS
+from ..core.command import Permission
 from ..core.messages import refused
 from ..features.diagnose.latest import Diagnoses
 from ..features.stop.stopping import RefusedError
@@ -83,7 +84,7 @@ class _Handler(APIHandler):
             await self.kernels.attacher.attached(holder.kernel_id)
             survey = await self.kernels.snapshot(fresh=True)
             holder = survey.find(holder_id) or holder
-        if reason := policy.refusal(survey, holder, caller, name, arguments):
+        if reason := policy.refusal(survey, holder, caller, name):
             raise _Refusal(403, reason)
         try:
             answer = await self.panel.actions.run(holder, command, arguments)

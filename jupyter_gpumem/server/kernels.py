@@ -114,6 +114,7 @@ class ManagedKernels:
             managed=True,
             remote=attachment.stage is Stage.REMOTE,
             default_problem=problem,
+            other_release=attachment.other_release,
         )
 
     async def snapshot(self, *, fresh: bool = False, thorough: bool = False) -> Survey:
@@ -152,6 +153,19 @@ class ManagedKernels:
 
     def is_ours(self, holder: Holder) -> bool:
         return holder.kernel_id is not None and holder.kernel_id in self._manager
+
+    async def shut_down(self, holder: Holder) -> None:
+        sessions = await ensure_async(self._sessions.list_sessions())
+        own = [session["id"] for session in sessions if session["kernel"]["id"] == holder.kernel_id]
+        if own:
+            await ensure_async(self._sessions.delete_session(own[0]))
+        else:
+            await ensure_async(self._manager.shutdown_kernel(holder.kernel_id))
+        await self.refresh()
+
+    async def restart(self, holder: Holder) -> None:
+        await ensure_async(self._manager.restart_kernel(holder.kernel_id))
+        await self.refresh()
 
     def address(self, holder: Holder) -> Path | None:
         if not self.is_ours(holder):

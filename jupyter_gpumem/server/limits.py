@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..core.folder import socket_owner
-from ..core.messages import STATUS_SECONDS
+from ..core.messages import STATUS_SECONDS, Answer
 from ..core.sizes import parse_limit
 from ..monitor import agents
 from ..monitor.monitor import Monitor
@@ -23,8 +23,20 @@ class LastingLimits:
     def get(self, kernel_id: str) -> str | None:
         return self._limits.get(kernel_id)
 
-    def set(self, kernel_id: str, limit: object) -> None:
-        """It counts from the request on, since a restart may come before a queued one is done."""
+    def request(self, kernel_id: str, limit: object, outcome: asyncio.Task[Answer]) -> None:
+        """A limit counts from its request on: a restart may come before the kernel takes it."""
+        earlier = self.get(kernel_id)
+        self._set(kernel_id, limit)
+
+        def settle(_: object) -> None:
+            if not outcome.cancelled() and outcome.result() is not agents.ENDED:
+                if outcome.result()["status"] == "refused":
+                    self._set(kernel_id, earlier)
+                self.confirm(kernel_id)
+
+        outcome.add_done_callback(settle)
+
+    def _set(self, kernel_id: str, limit: object) -> None:
         self._applied.discard(kernel_id)
         if parsed := limit is not None and parse_limit(limit):
             self._limits[kernel_id] = str(parsed)

@@ -95,7 +95,7 @@ def in_use():
 def check(seed, fault):
     getters, losses = build(random.Random(seed))
     expected, size = list(map(read, getters)), in_use()
-    lot, faults = lots.Lot(frameworks.create()), 0
+    lot, faults = lots.ParkedStorages(frameworks.create()), 0
     for move in (lot.park, lot.restore):
         for step in itertools.count():
             if move == lot.restore:

@@ -14,8 +14,7 @@ from tests.support import wait_for
 from tests.support.machine import GPUSIM
 from tests.support.server import TOKEN, add_kernelspec
 
-FIRST_ACTIONS = {"free", "limit", "why"}  # those of release 0.1.0
-AGENT_ACTIONS = FIRST_ACTIONS | {"history", "park", "unpark"}
+AGENT_ACTIONS = {"free", "limit", "why", "history", "park", "unpark"}
 
 
 def allocation(mib):

@@ -1,41 +1,40 @@
-"""This release beside each earlier one: as the server, as the kernel, and both in one kernel."""
+"""A server and a kernel with different releases, and the oldest Jupyter Server."""
 
+import re
+import shutil
 import socket
-import subprocess
 import sys
 
 import pytest
 
+from jupyter_gpumem import PROTOCOL, __version__
 from scripts.environments import ENVIRONMENTS
-from tests.server.helpers import AGENT_ACTIONS, FIRST_ACTIONS, allocation, busy, confirmed
+from tests.server.helpers import AGENT_ACTIONS, allocation, busy, confirmed
 from tests.support import CONTEXT, MIB, ROOT, wait_for
 from tests.support.server import add_kernelspec
 
-RELEASES = sorted((ROOT / "tests" / "releases").glob("*.tar.gz"))
 HIDDEN = "import sys; sys.modules['jupyter_gpumem'] = None; import ipykernel.kernelapp as k"
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name.removesuffix(".tar.gz"))
-def earlier(request, machine):
-    folder = machine.folder / "earlier"
-    folder.mkdir()
-    subprocess.run(["tar", "xf", request.param], cwd=folder, check=True)
+def another_release(machine, protocol):
+    """The folder of a copy of this package, as version 9.9."""
+    folder = machine.folder / "other"
+    shutil.copytree(ROOT / "jupyter_gpumem", folder / "jupyter_gpumem")
+    init = folder / "jupyter_gpumem" / "__init__.py"
+    text = re.sub(r"(?m)^PROTOCOL = .*", f"PROTOCOL = {protocol}", init.read_text())
+    init.write_text(text.replace(f'"{__version__}"', '"9.9"'))
     return folder
 
 
-@pytest.fixture(params=["earlier server", "earlier kernel"])
-def pair(request, machine, start_server, earlier):
-    """A server, and the folder of the other release."""
-    own, other = (earlier, ROOT) if request.param == "earlier server" else (ROOT, earlier)
-    env = machine.env()
-    env["PYTHONPATH"] = f"{own}:{env['PYTHONPATH']}"
-    return start_server(machine, "--GpumemApp.default_limit=0.5", env=env), other
+@pytest.fixture
+def server(machine, start_server):
+    return start_server(machine, "--GpumemApp.default_limit=0.5")
 
 
-def check_the_panel(server, kernel, actions=FIRST_ACTIONS):
+def check_the_panel(server, kernel):
     kernel.run(allocation(100))
     holder = server.holder("a.ipynb")
-    assert set(holder["actions"]) == actions | {"restart", "stop"}
+    assert set(holder["actions"]) == AGENT_ACTIONS | {"restart", "stop"}
     assert (holder["bytes"], holder["limit"]) == (100 * MIB + CONTEXT, "50%")
     assert server.act(holder, "why").json()["devices"][0]["bytes"] == holder["bytes"]
     assert server.act(holder, "free", {"all": True}).json()["held"] == holder["bytes"]
@@ -46,34 +45,58 @@ def check_the_panel(server, kernel, actions=FIRST_ACTIONS):
     assert "25%" in server.holder("a.ipynb")["deferred"]["message"]
 
 
-def check_the_magics(server, kernel, folder):
+def check_the_magics(kernel, folder, limit):
     kernel.run("%load_ext jupyter_gpumem\nimport jupyter_gpumem as gm\nmodel = open(gm.__file__)")
     assert kernel.value("gm.__file__").startswith(str(folder))
-    assert "25%" in kernel.run("%gpumem limit").text
+    assert limit in kernel.run("%gpumem limit").text
     for line in ("", "limit 2GB", "growth off", "use", "why", "free model", "doctor"):
         assert kernel.run(f"%gpumem {line}").text
     assert not kernel.value("'model' in globals()")
     assert "change by the driver +0 B" in kernel.run("%%gpumem\npass").text
     assert "gpumem" not in kernel.run("1 / 0", fails=True).text
-    assert server.holder("a.ipynb")["limit"] == "2.0 GiB"
 
 
-def test_a_kernel_with_another_release_installed(machine, pair):
-    server, other = pair
+def check_the_row_of_another_protocol(server):
+    wait_for(lambda: server.holder("a.ipynb")["note"])
+    holder = server.holder("a.ipynb")
+    assert (holder["bytes"], holder["actions"]) == (100 * MIB + CONTEXT, ["restart", "stop"])
+    assert holder["note"] == (
+        f"It has jupyter_gpumem 9.9, and the server has {__version__}. "
+        "Run `pip install --upgrade jupyter_gpumem` for the older one, and restart that."
+    )
+    assert holder["unavailable"] == dict.fromkeys(AGENT_ACTIONS, holder["note"])
+    assert server.act(holder, "free").status_code == 403
+    assert server.act(holder, "stop", confirmed(holder)).json()["freed"] == holder["bytes"]
+
+
+def test_another_release_with_the_same_protocol_has_everything(machine, server):
+    other = another_release(machine, PROTOCOL)
     add_kernelspec(machine, "other", env={"PYTHONPATH": str(other)})
     kernel = server.open("a.ipynb", "other")
     check_the_panel(server, kernel)
-    check_the_magics(server, kernel, other)
+    check_the_magics(kernel, other, "25%")
+    assert server.holder("a.ipynb")["limit"] == "2.0 GiB"
 
 
-def test_another_release_is_installed_after_the_server_has_loaded_its_copy(machine, pair):
-    server, other = pair
+def test_a_kernel_with_another_protocol_keeps_its_magics_and_the_default_limit(machine, server):
+    other = another_release(machine, PROTOCOL + 1)
+    add_kernelspec(machine, "other", env={"PYTHONPATH": str(other)})
+    kernel = server.open("a.ipynb", "other")
+    kernel.run(allocation(100))
+    assert "50%" in kernel.run("%gpumem limit").text
+    check_the_magics(kernel, other, "50%")
+    check_the_row_of_another_protocol(server)
+
+
+def test_another_protocol_that_is_installed_later_takes_over_the_limit(machine, server):
+    other = another_release(machine, PROTOCOL + 1)
     argv = [sys.executable, "-c", f"{HIDDEN}; k.launch_new_instance()", "-f", "{connection_file}"]
     add_kernelspec(machine, "bare", argv=argv, env={"PYTHONPATH": str(other)})
     kernel = server.open("a.ipynb", "bare")
-    check_the_panel(server, kernel, FIRST_ACTIONS if other == ROOT else AGENT_ACTIONS)
+    check_the_panel(server, kernel)
     kernel.run("import sys; del sys.modules['jupyter_gpumem']")
-    check_the_magics(server, kernel, other)
+    check_the_magics(kernel, other, "25%")
+    check_the_row_of_another_protocol(server)
 
 
 @pytest.mark.frameworks
@@ -87,7 +110,7 @@ def test_the_oldest_jupyter_server_that_is_declared(machine, start_server, pytho
     server = start_server(
         machine, *options, python=python_with("oldest-server"), env=env, port=port
     )
-    check_the_panel(server, server.open("a.ipynb"), AGENT_ACTIONS)
+    check_the_panel(server, server.open("a.ipynb"))
     for action in ("restart", "stop"):
         holder = server.holder("a.ipynb")
         assert server.act(holder, action, confirmed(holder)).json()["status"] == "done"

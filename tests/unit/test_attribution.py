@@ -11,7 +11,6 @@ import random
 
 import pytest
 
-from jupyter_gpumem.core.text import snapshot_text
 from jupyter_gpumem.features.stop import stopping
 from jupyter_gpumem.machine.readings import (
     Device,
@@ -22,6 +21,7 @@ from jupyter_gpumem.machine.readings import (
     Viewer,
 )
 from jupyter_gpumem.monitor.holders import attribute
+from jupyter_gpumem.monitor.text import snapshot_text
 from tests.machine.scenes import checked
 from tests.support import GIB, MIB
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from jupyter_gpumem.commands import COMMANDS, Command
+from jupyter_gpumem.commands import COMMANDS
 from jupyter_gpumem.core.arguments import Flag, Words
-from jupyter_gpumem.notebook import local
+from jupyter_gpumem.core.command import Command
 
 
 def count(context, words=(), twice=False):
@@ -14,15 +14,15 @@ def count(context, words=(), twice=False):
 @pytest.fixture
 def command(monkeypatch):
     arguments = Words("words", "anything", "WORD"), Flag("twice", "double it")
-    command = Command("count", "count words", arguments, run=count, usage="[WORD ...]")
+    command = Command("count", "count words", arguments, run=count)
     monkeypatch.setitem(COMMANDS, "count", command)
     return command
 
 
-def test_the_magic_and_the_status_have_it(notebook, command):
+def test_the_magic_has_it(notebook, command):
     assert notebook.run("%gpumem count a, 'b' --twice") == f"4 words, {notebook.gpu.held} bytes\n"
     assert "did you mean count?" in notebook.run("%gpumem cuont", fails=True)
-    assert "count" in local.session().status()["commands"]
+    assert notebook.run("%gpumem help count").startswith("%gpumem count [--twice] [WORD ...]\n")
 
 
 def test_json_gives_only_declared_arguments(command):
@@ -37,4 +37,4 @@ def test_json_gives_only_declared_arguments(command):
 def test_the_magics_help_has_every_subcommand(notebook):
     text = notebook.shell.find_line_magic("gpumem").__doc__
     for name, command in COMMANDS.items():
-        assert (f"%gpumem {name} " in text) == (command.usage is not None)
+        assert (f"%gpumem {name} " in text) == command.magic

@@ -6,8 +6,7 @@ import importlib.util
 import re
 import subprocess
 import sys
-
-import pytest
+from pathlib import Path
 
 from tests.support import ROOT
 
@@ -16,21 +15,13 @@ SOURCES = {
     path.relative_to(ROOT / PACKAGE).as_posix(): path.read_text()
     for path in (ROOT / PACKAGE).rglob("*.py")
 }
-VIEWS = {"kernel", "machine"}
-SHARED = VIEWS | {"monitor", "render", "actions", "diagnosis", "doctor"}
-MAY_IMPORT = {
-    "kernel": set(),
-    "machine": set(),
-    "monitor": VIEWS,
-    "render": VIEWS | {"monitor"},
-    "actions": VIEWS | {"monitor", "render"},
-    "diagnosis": VIEWS | {"monitor", "render"},
-    "doctor.py": VIEWS | {"monitor", "render"},
-    "notebook": SHARED,
-    "server": SHARED,
-    "launch.py": SHARED,
-    "cli.py": SHARED | {"launch"},
-}
+# Each folder or module may import only those before it.
+ORDER = [
+    *("core", "frameworks", "runtime", "memory", "machine", "monitor"),
+    *(f"features/{name}" for name in ("limit", "park", "why", "free", "history", "diagnose")),
+    *(f"features/{name}" for name in ("stop", "wait", "doctor")),
+    *("commands", "session", "policy", "notebook", "server", "cli"),
+]
 
 
 def nodes(path):
@@ -48,32 +39,39 @@ def imports(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def files(layer):
-    found = [path for path in SOURCES if path.split("/")[0] == layer]
-    assert found
-    return found
+def layer(module):
+    parts = module.split(".")[1:]
+    return "/".join(parts[: 2 if parts[0] == "features" else 1])
 
 
 def importers(*packages):
     return {p for p in SOURCES for name in imports(p) if name.split(".")[0] in packages}
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_a_layer_imports_only_those_below_it(layer):
-    names = [name.split(".") for path in files(layer) for name in imports(path)]
-    used = {name[1] for name in names if name[0] == PACKAGE}
-    assert used - {layer, "__version__"} <= MAY_IMPORT[layer]
+def test_no_two_folders_import_each_other():
+    for path in (path for path in SOURCES if path not in ("__init__.py", "features/__init__.py")):
+        own = layer(f"{PACKAGE}.{path[:-3].replace('/', '.')}")
+        used = {layer(name) for name in imports(path) if name.startswith(f"{PACKAGE}.")}
+        assert used - {"__version__", "PROTOCOL"} <= set(ORDER[: ORDER.index(own) + 1]), path
 
 
-def test_the_kernel_layer_can_be_loaded_by_path_into_any_python():
-    for path in files("kernel"):
-        for node in ast.walk(ast.parse(SOURCES[path], feature_version=(3, 9))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                assert node.level <= path.count("/"), path
-            elif isinstance(node, ast.ImportFrom):
-                assert node.module.split(".")[0] in sys.stdlib_module_names, path
-            elif isinstance(node, ast.Import):
-                assert {a.name.split(".")[0] for a in node.names} <= sys.stdlib_module_names, path
+def test_the_session_can_be_loaded_by_path_into_any_python_from_3_9():
+    script = (
+        "import importlib.util as u, sys\n"
+        f"spec = u.spec_from_file_location('copy_', {str(ROOT / PACKAGE / '__init__.py')!r})\n"
+        "spec.loader.exec_module(sys.modules.setdefault('copy_', u.module_from_spec(spec)))\n"
+        "import copy_.session\n"
+        "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('copy_')))"
+    )
+    # With -I and -S, there is nothing to import but the standard library.
+    loaded = subprocess.check_output([sys.executable, "-I", "-S", "-c", script], text=True).split()
+    paths = {Path(file).relative_to(ROOT / PACKAGE).as_posix() for file in loaded}
+    assert len(paths) > 50
+    for path in paths:
+        ast.parse(SOURCES[path], feature_version=(3, 9))
+        if path != "__init__.py":  # which imports IPython for its annotations
+            outside = {name.split(".")[0] for name in imports(path)} - {PACKAGE}
+            assert outside <= sys.stdlib_module_names, path
 
 
 def test_one_module_talks_to_nvml():
@@ -87,7 +85,7 @@ def test_no_module_imports_a_framework():
 def test_only_the_adapters_name_a_framework():
     names = re.compile(r"torch|tensorflow|keras|\bjax|flax|cupy|paddle", re.IGNORECASE)
     naming = {path for path, text in SOURCES.items() if names.search(text)}
-    assert {path.rpartition("/")[0] for path in naming} == {"kernel/frameworks"}
+    assert {path.partition("/")[0] for path in naming} == {"frameworks"}
 
 
 def test_there_is_no_import_circle():

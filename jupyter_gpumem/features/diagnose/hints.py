@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from ...core.messages import Facts
+from ...core.messages import Cause, Facts
 from ...core.sizes import MIB, format_bytes
 from ...core.text import printable
-from ...notebook import local
 
 _MOST_LINES = 4
 
 
-def hint(facts: Facts) -> str:
-    causes = local.causes()
+def hint(facts: Facts, causes: list[Cause]) -> str:
     lines = [each["message"] for each in causes[: _MOST_LINES - 1]]
     lines = lines or [
         "the cause is not clear. `%gpumem why` shows this kernel, and `%gpumem` the rest."

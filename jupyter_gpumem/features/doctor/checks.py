@@ -19,10 +19,12 @@ import psutil
 from ... import frameworks
 from ...core import faults
 from ...core.sizes import format_bytes
+from ...core.terminal import DONE, FAILED
 from ...core.text import printable
 from ...frameworks.base import Framework
 from ...machine.processes import system
 from ...machine.readings import DriverReading
+from ...monitor.local import Local
 from ...monitor.monitor import Monitor
 from ...monitor.survey import Survey
 from ..limit import visible_devices
@@ -38,6 +40,16 @@ class Finding(NamedTuple):
     subject: str
     message: str
     fix: str = ""
+
+
+def magic(local: Local, *, allocate: bool) -> None:
+    terminal(local.monitor(), allocate=allocate)
+
+
+def terminal(monitor: Monitor, *, allocate: bool) -> int:
+    findings = diagnose(monitor, allocate=allocate)
+    print(report(findings), flush=True)
+    return FAILED if any(finding.level == PROBLEM for finding in findings) else DONE
 
 
 def diagnose(monitor: Monitor, *, allocate: bool = False) -> list[Finding]:

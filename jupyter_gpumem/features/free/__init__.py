@@ -1,0 +1,24 @@
+"""Giving GPU memory back."""
+
+from ...core.arguments import ON, Carried, Flag, Words
+from ...core.command import Command
+from . import releasing, result
+
+COMMANDS = (
+    Command(
+        "free",
+        "give it back",
+        (
+            Words("names", "the variables or paths to release", "PATH", completes="variables"),
+            Flag("all", "also outputs and tracebacks"),
+            Carried("targets"),
+            ON,
+        ),
+        run=releasing.free,
+        show=result.release,
+        synonyms=("clear", "empty", "release"),
+        permission="execute",
+        event="free",
+    ),
+    Command("trim", "release only the caches", run=releasing.trim, magic=False, event="free"),
+)

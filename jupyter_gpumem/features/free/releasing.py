@@ -9,31 +9,30 @@ from __future__ import annotations
 import gc
 from collections.abc import Mapping, Sequence
 
-from ...core.messages import Kept, Release
 from ...core.remedies import listed
 from ...core.shell import Shell
 from ...core.sizes import MIB, format_bytes
 from ...frameworks.base import Framework
 from ...memory import elsewhere, removal, retained
 from ...memory.errors import out_of_memory
-from ...memory.meter import Meter
+from ...memory.meter import Kept, Meter, ReleaseData
 from ...memory.offers import Offers
 from ...memory.search import Search, search_session, searching
 from ...memory.walk import Key, Root
 from ...runtime.context import Context
-from ..park.parked import Lot
+from ..park.parked import ParkedStorages
 from ..why.parts import Collected, search_everything, skipped_notes
 
 Sizes = Mapping[Key, int]
 
 
-def trim(context: Context) -> Release:
+def trim(context: Context) -> ReleaseData:
     return Meter(context.frameworks, context.read_gpus).release()
 
 
 def free(
     context: Context, names: Sequence[str] = (), all: bool = False, targets: Sequence[str] = ()
-) -> Release:
+) -> ReleaseData:
     """`targets` come from a button, and stand for the objects that it was made for."""
     if names and context.waited_for_a_cell:
         raise ValueError("a cell has run since you confirmed, so nothing was changed")
@@ -51,26 +50,32 @@ def _free(
     notes: list[str],
     *,
     everything: bool,
-) -> Release:
-    shell, frameworks, lot = context.shell, context.frameworks, context.shared.get(Lot)
+) -> ReleaseData:
+    shell, frameworks, parked = (
+        context.shell,
+        context.frameworks,
+        context.shared.get(ParkedStorages),
+    )
     try:
-        if lot and any(name.endswith("[weights]") for name in names):
+        if parked and any(name.endswith("[weights]") for name in names):
             raise ValueError("the weights are parked, and so in RAM already")
         removals = removal.plan(context, names, targets)
     except ValueError as error:
         raise ValueError(f"{error}; nothing was changed") from None
     # Whoever confirmed `all` had not seen what the cell that ran in between has left.
     spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
-    meter, parked = Meter(frameworks, context.read_gpus), lot.bytes
+    meter, was_parked = Meter(frameworks, context.read_gpus), parked.bytes
     drop_oom_traceback(shell, frameworks, notes)
     removed = _remove(shell, removals, notes)
     if everything:
         _drop_history(context, spared, targets, notes)
     gc.collect()
-    lot.sweep()
-    release, from_ram = meter.release(), parked - lot.bytes
+    parked.sweep()
+    release, from_ram = meter.release(), was_parked - parked.bytes
     if from_ram:
-        rest = f"{format_bytes(lot.bytes)} is still parked" if lot else "Nothing is parked now"
+        rest = (
+            f"{format_bytes(parked.bytes)} is still parked" if parked else "Nothing is parked now"
+        )
         message = f"Freed {format_bytes(from_ram)} of RAM. {rest}."
         release["message"] = f"{release['message']} {message}" if release["freed"] else message
     after, release["kept"] = _afterwards(context, removed, meter.no_longer_in_use() + from_ram)

@@ -6,14 +6,14 @@ import collections
 from dataclasses import dataclass, field
 
 from ...core import remedies
-from ...core.messages import CellRecord, Leak
+from ...core.messages import Leak
 from ...core.remedies import listed
 from ...core.sizes import MIB, format_bytes
 from ...memory.holdings import Holding, Holdings
 from ...memory.search import searching
 from ...runtime.context import Context
 from ..why import parts
-from .record import change_of
+from .record import CellRecord, change_of
 
 _RUNS, _SMALLEST, _MOST_CELLS = 3, MIB, 200
 _SECONDS, _ELSEWHERE_SECONDS = 0.15, 0.05

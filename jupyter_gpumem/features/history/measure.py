@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 
-from ...core.messages import Counters, DeviceKey, Gpu, by_key
+from ...core.messages import Counters, DeviceKey, Gpu, by_key, combined
 from ...core.sizes import format_bytes, format_change, known_sum
 from ...core.threads import start_thread
-from ...notebook import local
+from ...monitor.local import Local
 from .record import peak_between
 
 _SAMPLE_SECONDS = 0.01
@@ -37,7 +37,8 @@ class DeviceMeasurement:
 class Measurement:
     """A context manager. It only reads: the frameworks' peak counters are never reset."""
 
-    def __init__(self) -> None:
+    def __init__(self, local: Local) -> None:
+        self._local = local
         self.devices: list[DeviceMeasurement] = []
         self._done = threading.Event()
 
@@ -55,8 +56,7 @@ class Measurement:
         return all(device.exact for device in self.devices)
 
     def __enter__(self) -> Measurement:
-        self._session = local.session()
-        self._gpus = by_key(local.read_gpus(thorough=False))
+        self._gpus = by_key(self._local.read_gpus(thorough=False))
         self._highest: dict[DeviceKey, int] = {}
         self._before = self._sample()
         self._done.clear()
@@ -66,7 +66,7 @@ class Measurement:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._sampler.join()
-        gpus = by_key(local.read_gpus(thorough=False))
+        gpus = by_key(self._local.read_gpus(thorough=False))
         self.devices = [self._result(key, usage, gpus) for key, usage in self._sample().items()]
 
     def _follow(self) -> None:
@@ -74,7 +74,8 @@ class Measurement:
             self._sample()
 
     def _sample(self) -> dict[DeviceKey, Counters]:
-        usages = self._session.usage()
+        allocators = self._local.status()["allocators"]
+        usages = {key: combined(each.values()) for key, each in allocators.items()}
         for key, usage in usages.items():
             self._highest[key] = max(self._highest.get(key, 0), usage["allocated"] or 0)
         return usages

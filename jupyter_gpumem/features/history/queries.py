@@ -2,26 +2,49 @@
 
 from __future__ import annotations
 
+from typing import TypedDict
+
 from ...core import cuda
-from ...core.messages import History, Line, Trace
+from ...core.messages import DeviceKey
 from ...memory.lines import Lines
 from ...runtime.context import Context
-from .record import Record
+from .record import CellRecord, Record
 
 
-def history(context: Context) -> History:
+class HistoryData(TypedDict):
+    cells: list[CellRecord]
+    dropped: int
+
+
+class LineData(TypedDict):
+    key: DeviceKey
+    origin: str | None
+    bytes: int
+
+
+class TraceData(TypedDict):
+    """With the latest cell's peak by line."""
+
+    on: bool
+    message: str
+    execution_count: int | None
+    lines: list[LineData]
+    exact: bool
+
+
+def history(context: Context) -> HistoryData:
     record = context.shared.get(Record)
-    return History(cells=list(record.cells), dropped=record.dropped)
+    return HistoryData(cells=list(record.cells), dropped=record.dropped)
 
 
-def trace(context: Context, on: bool | None = None) -> Trace:
+def trace(context: Context, on: bool | None = None) -> TraceData:
     tracers = [each.tracer for each in context.frameworks]
     for tracer in tracers if on is not None else ():
         tracer.set(on=bool(on))
     is_on = any(each.is_on for each in tracers)
     states = [each.state() for each in tracers if each.is_on]
     message = " ".join([f"Tracing is {'on' if is_on else 'off'}.", *filter(None, states)])
-    result = Trace(on=is_on, message=message, execution_count=None, lines=[], exact=True)
+    result = TraceData(on=is_on, message=message, execution_count=None, lines=[], exact=True)
     cells = [each for each in context.shared.get(Record).cells if each["source"]]
     ours = ("%gpumem", "gm.")
     cell = next((each for each in reversed(cells) if not each["source"].startswith(ours)), None)
@@ -32,7 +55,7 @@ def trace(context: Context, on: bool | None = None) -> Trace:
                 blocks, exact = tracer.at_peak(device.ordinal, cell["started"], cell["ended"])
                 result["exact"] &= exact
                 result["lines"] += (
-                    Line(key=device.key, origin=origin, bytes=size)
+                    LineData(key=device.key, origin=origin, bytes=size)
                     for origin, size in lines.split(blocks)
                 )
     return result

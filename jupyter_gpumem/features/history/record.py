@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import TypedDict
 
 from ...core import cuda
-from ...core.messages import CellRecord, Counters, DeviceKey, Event, GpuRecord, combined
+from ...core.messages import Counters, DeviceKey, Event, combined
 from ...core.shell import CellResult
 from ...frameworks import counters_on
 from ...frameworks.base import Framework
@@ -17,6 +18,27 @@ _UNTOUCHED = Counters(allocated=0, cached=0, peak=0, limit=None)
 _BACK_TO_BACK_SECONDS = 0.05
 
 Reading = dict[DeviceKey, tuple[Counters, int]]  # with the bytes that are parked
+
+
+class GpuRecord(TypedDict):
+    key: DeviceKey
+    in_use: int  # after the cell
+    cached: int | None
+    change: int
+    peak: int
+    exact: bool  # otherwise the peak is a lower bound
+
+
+class CellRecord(TypedDict):
+    """A cell, or with no source a command from the panel."""
+
+    execution_count: int | None
+    cell_id: str | None
+    source: str
+    started: float
+    ended: float
+    event: Event | None
+    gpus: list[GpuRecord]
 
 
 def peak_between(before: Counters, after: Counters, sampled: int) -> tuple[int, bool]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...commands import Result
 from ...core import html, text
-from ...core.messages import CellRecord, DeviceKey
+from ...core.messages import DeviceKey, by_key
 from ...core.sizes import MIB, format_bytes
+from ...monitor.local import Local
 from . import charts
 from .charts import Cell, CellOnGpu
+from .record import CellRecord
 
 Indexes = Mapping[DeviceKey, int]
 _MOST_LINES = 10
@@ -56,7 +57,13 @@ class Trace:
         return text.table([self.message], self._sections())
 
 
-def trace(result: Result, indexes: Indexes) -> Trace:
+def _indexes(local: Local) -> Indexes:
+    return {key: gpu["index"] for key, gpu in by_key(local.read_gpus(thorough=False)).items()}
+
+
+def trace(local: Local, on: bool | None = None) -> Trace:
+    result = local.run("trace", on=on)
+    indexes = _indexes(local) if result["lines"] else {}
     lines = [
         Line(indexes.get(each["key"]), each["origin"], each["bytes"]) for each in result["lines"]
     ]
@@ -111,7 +118,8 @@ def _cell(record: CellRecord, indexes: Indexes) -> Cell:
     )
 
 
-def history(result: Result, traced: Trace, indexes: Indexes) -> History:
+def history(local: Local) -> History:
+    result, indexes = local.run("history"), _indexes(local)
     steps = [_cell(each, indexes) for each in result["cells"]]
     cells = [each for each in steps if each.source]
-    return History(cells, steps, result["dropped"], traced._sections())
+    return History(cells, steps, result["dropped"], trace(local)._sections())

@@ -6,8 +6,7 @@ import ast
 import contextlib
 from collections.abc import Sequence
 
-from ...core.messages import CellRecord
-from .record import change_of
+from .record import CellRecord, change_of
 
 _FILLING = {"append", "extend", "add", "insert", "update", "setdefault", "to", "cuda"}
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from ...core import cuda
 from ...core.environment import Override
-from ...core.messages import DeviceKey, Gpu, Setting, State, by_key
+from ...core.messages import DeviceKey, Gpu, State, by_key
 from ...frameworks.base import Framework
 from ...runtime.context import Context
+from .result import SettingData, plain
 from .visible_devices import ORDER, VISIBLE, matching, matching_unprefixed, parse
 
 _ASK_CUDA = "import sys; sys.path.append(sys.argv[1]); import core.cuda as c; c.print_devices()"
@@ -59,7 +60,7 @@ def _describe(gpus: list[Gpu]) -> str:
     return "GPU " + ", ".join(str(gpu["index"]) for gpu in gpus) if gpus else "no GPU"
 
 
-def use(context: Context, gpus: str | None = None) -> Setting:
+def use(context: Context, gpus: str | None = None) -> SettingData:
     return context.shared.get(Selection).use(gpus, context.read_gpus())
 
 
@@ -71,7 +72,7 @@ class Selection:
         self._visible = Override(VISIBLE)
         self._order = Override(ORDER)
 
-    def use(self, wanted: str | None, gpus: list[Gpu]) -> Setting:
+    def use(self, wanted: str | None, gpus: list[Gpu]) -> SettingData:
         """Choose, or with None describe the choice. After cuInit nothing is changed."""
         if len(word := (wanted or "").strip().lower()) > _LONGEST:
             raise ValueError("that is too long to be a list of GPUs")
@@ -182,11 +183,5 @@ class Selection:
             framework.forget_devices()
 
 
-def _answer(summary: str, state: State, reason: str) -> Setting:
-    return Setting(
-        summary=summary,
-        bytes=None,
-        states=[{"name": "CUDA", "state": state, "reason": reason}],
-        notes=[],
-        warnings=[],
-    )
+def _answer(summary: str, state: State, reason: str) -> SettingData:
+    return plain(summary, [{"name": "CUDA", "state": state, "reason": reason}])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...core import cuda
 from ...core.environment import Override
-from ...core.messages import FrameworkState, Gpu, Setting, by_key
+from ...core.messages import Gpu, by_key
 from ...core.sizes import MIB, Limit, format_bytes, parse_limit
 from ...frameworks import PREALLOCATING, counters_on, create, growth_environment
 from ...frameworks.base import Framework, Wanted
@@ -15,6 +15,7 @@ from ...frameworks.fixed import FixedAtStart
 from ...runtime.context import Context
 from . import children as child_processes
 from . import selection
+from .result import SettingData, plain
 
 _SMALLEST = 32 * MIB  # an allocator's first segment is 20 MiB
 _CHILDREN = (
@@ -24,7 +25,7 @@ _CHILDREN = (
 )
 
 
-def limit(context: Context, limit: object = None, children: bool = False) -> Setting:
+def limit(context: Context, limit: object = None, children: bool = False) -> SettingData:
     settings, gpus = context.shared.get(Settings), context.read_gpus()
     if children and limit is None:
         if settings.limit is None:
@@ -44,30 +45,11 @@ def limit_this_child() -> None:
     Settings(create()).set_limit(os.environ[child_processes.LIMIT], [])
 
 
-def growth(context: Context, on: bool | None = None) -> Setting:
+def growth(context: Context, on: bool | None = None) -> SettingData:
     settings = context.shared.get(Settings)
     if on is not None:
         settings.set_growth(on)
     return settings.describe_growth()
-
-
-def worth_showing(setting: Setting) -> list[FrameworkState]:
-    """Where nothing is set, a state matters only if something else is still in force."""
-    if setting["summary"].startswith(("No limit", "Growth makes no difference")):
-        return [each for each in setting["states"] if each["state"] == "needs restart"]
-    return setting["states"]
-
-
-def summarize(setting: Setting) -> dict[str, object]:
-    states = setting["states"]
-    lines = [
-        f"{each['name']}: {each['state']} ({each['reason']})" for each in worth_showing(setting)
-    ]
-    return {
-        "message": setting["summary"],
-        "notes": lines + setting["warnings"],
-        "needs_restart": any(each["state"] == "needs restart" for each in states),
-    }
 
 
 class Settings:
@@ -125,12 +107,11 @@ class Settings:
         failed = [state for state in states if state["state"] in ("needs restart", "not applied")]
         return "; ".join(state["reason"] for state in failed) or None
 
-    def describe_limit(self, gpus: list[Gpu]) -> Setting:
+    def describe_limit(self, gpus: list[Gpu]) -> SettingData:
         limit, states = self.limit, [each.state() for each in self._installed()]
         growth = f" Growth is {'on' if self.grows else 'off'}." if self._growth_matters() else ""
         if limit is None:
-            summary = f"No limit.{growth}"
-            return Setting(summary=summary, bytes=None, states=states, notes=[], warnings=[])
+            return plain(f"No limit.{growth}", states, in_effect=False)
         visible = selection.visible(gpus)
         totals = [device.total for device in cuda.devices()] or _usable(visible)
         caps = sorted({limit.bytes_of(total) for total in totals})
@@ -149,15 +130,16 @@ class Settings:
             warnings.append(f"{' and '.join(loaded)} are loaded, and each may take the whole cap.")
         if not totals and not visible:
             warnings.append("No GPU is visible to this kernel; %gpumem doctor says why.")
-        return Setting(
+        return SettingData(
             summary=f"Limit: {amount} per GPU.{growth}",
             bytes=caps[0] if caps else limit.size,
             states=states,
+            in_effect=True,
             notes=notes,
             warnings=warnings,
         )
 
-    def describe_growth(self) -> Setting:
+    def describe_growth(self) -> SettingData:
         notes, installed = [], self._installed()
         if not self._growth_matters():
             names = " and ".join(each.title for each in installed)
@@ -168,7 +150,7 @@ class Settings:
         else:
             summary = f"Growth is off: {PREALLOCATING} take their whole share at once."
         states = [each.growth_state() for each in installed]
-        return Setting(summary=summary, bytes=None, states=states, notes=notes, warnings=[])
+        return plain(summary, states, in_effect=self._growth_matters()) | {"notes": notes}
 
     def _growth_matters(self) -> bool:
         installed = self._installed()

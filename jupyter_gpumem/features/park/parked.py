@@ -1,6 +1,6 @@
 """What is parked, and the two moves. Each is all or nothing.
 
-A storage is in the lot from before its first swap until after its last, and its own state says
+A storage is listed here from before its first swap until after its last, and its own state says
 how far it has come. So whatever stops a move, the next restore can finish it.
 """
 
@@ -46,7 +46,7 @@ def _to_the_end(step: Callable[[], None]) -> None:
         raise KeyboardInterrupt
 
 
-class Lot:
+class ParkedStorages:
     def __init__(self, frameworks: list[Framework]) -> None:
         self.progress = Progress()
         self._frameworks = frameworks

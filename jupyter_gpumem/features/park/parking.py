@@ -7,14 +7,15 @@ import time
 from collections.abc import Sequence
 
 from ...core import cuda, faults
-from ...core.messages import Parking, ReadGpus, by_key
+from ...core.messages import ReadGpus, by_key
 from ...core.remedies import listed, who_holds
 from ...core.sizes import MIB, format_bytes
 from ...memory import elsewhere, paths, retained
 from ...memory.meter import Meter
 from ...runtime.context import Context
 from .gate import Gate
-from .parked import Lot, NoRoomError
+from .parked import NoRoomError, ParkedStorages
+from .result import ParkingData
 
 _NAMELESS = "held by compiled code, with no tensor that Python can reach"
 _WAIT_SECONDS = 0.5
@@ -31,12 +32,12 @@ class _Resumer:
         self._gate: Gate | None = None
 
     def install(self, context: Context) -> None:
-        cells, shared, lot = context.cells, context.shared, context.shared.get(Lot)
+        cells, shared, parked = context.cells, context.shared, context.shared.get(ParkedStorages)
 
         def restore() -> str | None:
             try:
-                with lot.progress.shown(in_cell=True):
-                    lot.restore()
+                with parked.progress.shown(in_cell=True):
+                    parked.restore()
                 return None
             except NoRoomError as error:
                 problem = _no_room(error, shared.read_gpus)
@@ -49,65 +50,65 @@ class _Resumer:
 
         if self._gate is None and cells.shell:
             self._gate = Gate(cells, cells.shell, restore)
-            cells.after.append(lambda _: lot.sweep())
+            cells.after.append(lambda _: parked.sweep())
 
 
-def park(context: Context) -> Parking:
-    lot = context.shared.get(Lot)
+def park(context: Context) -> ParkingData:
+    parked = context.shared.get(ParkedStorages)
     if not cuda.contexts():
-        return _answer(lot, "This kernel holds no GPU memory, so there is nothing to park.")
-    meter, earlier = Meter(context.frameworks, context.read_gpus), lot.bytes
+        return _answer(parked, "This kernel holds no GPU memory, so there is nothing to park.")
+    meter, earlier = Meter(context.frameworks, context.read_gpus), parked.bytes
     try:
         if elsewhere.is_frozen():
             raise ValueError("gc.freeze() hides tensors from the search; run gc.unfreeze() first")
         if not context.cells.is_alone():
             raise ValueError("parking has to run on the kernel's main thread, beside no other cell")
         context.shared.get(_Resumer).install(context)
-        with lot.progress.shown(in_cell=context.cells.busy):
-            skipped = lot.park()
+        with parked.progress.shown(in_cell=context.cells.busy):
+            skipped = parked.park()
     except ValueError as error:
         raise ValueError(f"nothing was parked: {error}") from None
     except KeyboardInterrupt:
-        state = "The tensors are parked." if lot.bytes > earlier else "Nothing was parked."
+        state = "The tensors are parked." if parked.bytes > earlier else "Nothing was parked."
         raise KeyboardInterrupt(state) from None
     release = meter.release()
-    if (nameless := lot.mover.in_use() - sum(skipped.values())) >= MIB:
+    if (nameless := parked.mover.in_use() - sum(skipped.values())) >= MIB:
         skipped[_NAMELESS] = nameless
     notes = [
         f"{format_bytes(size)} stays on the GPU: it is {why}." for why, size in skipped.items()
     ]
-    message = f"Parked {format_bytes(lot.bytes)} in RAM." if lot else "No tensor was parked."
+    message = f"Parked {format_bytes(parked.bytes)} in RAM." if parked else "No tensor was parked."
     if release["freed"] is not None:
         back, held = format_bytes(release["freed"]), format_bytes(release["held"])
         message += f" The GPU got {back} back, and the kernel holds {held} with its CUDA context."
-    notes += release["notes"] + ["The next cell brings it back."] * bool(lot)
-    return Parking(
-        message=message, freed=release["freed"], parked=lot.bytes, skipped=skipped, notes=notes
+    notes += release["notes"] + ["The next cell brings it back."] * bool(parked)
+    return ParkingData(
+        message=message, freed=release["freed"], parked=parked.bytes, skipped=skipped, notes=notes
     )
 
 
-def _answer(lot: Lot, message: str) -> Parking:
-    return Parking(message=message, freed=0, parked=lot.bytes, skipped={}, notes=[])
+def _answer(parked: ParkedStorages, message: str) -> ParkingData:
+    return ParkingData(message=message, freed=0, parked=parked.bytes, skipped={}, notes=[])
 
 
-def unpark(context: Context, wait: bool = False) -> Parking:
-    lot = context.shared.get(Lot)
+def unpark(context: Context, wait: bool = False) -> ParkingData:
+    parked = context.shared.get(ParkedStorages)
     if wait and not context.cells.busy:
         raise ValueError("only a cell can wait for room: run `%gpumem unpark --wait`")
-    lot.sweep()
-    size = lot.bytes
-    with lot.progress.shown(in_cell=context.cells.busy):
-        while lot:
+    parked.sweep()
+    size = parked.bytes
+    with parked.progress.shown(in_cell=context.cells.busy):
+        while parked:
             try:
-                lot.restore()
+                parked.restore()
             except NoRoomError as error:
                 if error.capped or not wait:
                     raise ValueError(_no_room(error, context.read_gpus)) from None
-                if lot.progress.is_due():
-                    lot.progress.say(f"Waiting: {_shortage(error, context.read_gpus)}")
+                if parked.progress.is_due():
+                    parked.progress.say(f"Waiting: {_shortage(error, context.read_gpus)}")
                 time.sleep(_WAIT_SECONDS)
     return _answer(
-        lot, f"{format_bytes(size)} is back on the GPU." if size else "Nothing is parked."
+        parked, f"{format_bytes(size)} is back on the GPU." if size else "Nothing is parked."
     )
 
 
@@ -131,10 +132,10 @@ def _shortage(error: NoRoomError, read_gpus: ReadGpus) -> str:
 
 
 def save(context: Context, words: Sequence[str] = ()) -> dict[str, str]:
-    lot = context.shared.get(Lot)
+    parked = context.shared.get(ParkedStorages)
     if len(words) != 2:
         raise ValueError("give a variable and a file, as in %gpumem save model model.pt")
-    if not lot:
+    if not parked:
         raise ValueError("nothing is parked, so you can save it in the usual way")
     name, path = words[0], os.path.abspath(os.path.expanduser(words[1]))
     variables = retained.variables(context.shell)
@@ -143,7 +144,7 @@ def save(context: Context, words: Sequence[str] = ()) -> dict[str, str]:
     try:
         with open(path, "xb") as file:  # an earlier checkpoint is never replaced
             try:
-                lot.mover.save(place.value, lot.slots, file)
+                parked.mover.save(place.value, parked.slots, file)
             except BaseException:
                 os.unlink(path)
                 raise

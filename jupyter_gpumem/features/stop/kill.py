@@ -2,20 +2,46 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ...core.sizes import format_bytes, known_sum
+from ...core.terminal import DONE, FAILED, REFUSED
 from ...core.text import pid_list, printable
 from ...machine.processes import signals
+from ...monitor.local import Local
 from ...monitor.monitor import Monitor
 from ...monitor.snapshot import Holder
 from ...monitor.survey import Survey
 from .stopping import RefusedError, Target, bulk_refusal, stop, target_of, watch
 
-DONE, FAILED, REFUSED = 0, 1, 3  # argparse exits with 2
+
+def magic(local: Local, *, pids: Sequence[int], yes: bool, **options: bool) -> None:
+    if any(pid < 0 for pid in pids):
+        raise ValueError("kill takes pids, and no signal")
+    if yes and pids:
+        raise ValueError(
+            "--yes goes only with --strays: when this cell is run again, "
+            "the pid may be someone else's"
+        )
+    kill(local.monitor(), pids=pids, yes=yes, say=print, confirm=_ask, **options)
 
 
-def ask() -> bool:
+def terminal(monitor: Monitor, **options: Any) -> int:
+    say = functools.partial(print, flush=True)
+
+    def confirm() -> bool:
+        if sys.stdin and sys.stdin.isatty():
+            return _ask()
+        say("There is no terminal to ask in; pass --yes to go ahead.")
+        return False
+
+    return kill(monitor, say=say, confirm=confirm, **options)
+
+
+def _ask() -> bool:
     try:
         return input("End them? [y/N] ").strip().lower() in ("y", "yes")
     except (EOFError, OSError, NotImplementedError):  # there is nobody to ask

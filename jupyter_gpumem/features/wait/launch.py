@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 
 from ... import frameworks
 from ...core.sizes import parse_duration, parse_size
+from ...core.terminal import DONE
 from ...monitor.monitor import Monitor
 from ..limit.selection import Selection
 from ..limit.settings import Settings
-from ..stop.kill import DONE
 from . import waiting
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell

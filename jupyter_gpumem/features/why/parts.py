@@ -5,17 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...core import cuda, remedies
-from ...core.messages import (
-    Breakdown,
-    Explanation,
-    Gpu,
-    Part,
-    PartKind,
-    Remedy,
-    Role,
-    by_key,
-    combined,
-)
+from ...core.messages import Gpu, PartKind, Remedy, Role, by_key, combined
 from ...core.remedies import listed, step
 from ...core.sizes import MIB, format_bytes
 from ...frameworks import counters_on
@@ -24,7 +14,8 @@ from ...memory import elsewhere, fragments, paths, retained
 from ...memory.holdings import Holding, Holdings
 from ...memory.search import Search, search_session, searching
 from ...runtime.context import Context
-from ..park.parked import Lot
+from ..park.parked import ParkedStorages
+from .result import BreakdownData, ExplanationData, PartData
 
 _MOST_ROWS = 12  # of each kind
 _PLURALS: dict[PartKind, str] = {
@@ -51,10 +42,10 @@ class Collected:
         self.survivors: set[object] = set()
 
 
-def explain(context: Context, name: str | None = None) -> Explanation:
+def explain(context: Context, name: str | None = None) -> ExplanationData:
     shell, frameworks, gpus = context.shell, context.frameworks, by_key(context.read_gpus())
     contexts = {device.key: device for device in cuda.contexts()}
-    devices, lot = [], context.shared.get(Lot)
+    devices, parked = [], context.shared.get(ParkedStorages)
     paths.check_length(name or "")
     with searching(shell, frameworks) as search:
         if name:
@@ -71,12 +62,12 @@ def explain(context: Context, name: str | None = None) -> Explanation:
             else:
                 parts = _balance(parts, search, holdings, device, frameworks, own)
                 parts += _children(gpu) if gpu else ()
-            parked = lot.by_gpu()[device.ordinal] if device else 0
-            if device and parked:
-                parts += _parked(holdings, device.ordinal, name, parked)
+            in_ram = parked.by_gpu()[device.ordinal] if device else 0
+            if device and in_ram:
+                parts += _parked(holdings, device.ordinal, name, in_ram)
             if total or (device and not name) or any(part["bytes"] for part in parts):
                 devices.append(
-                    Breakdown(
+                    BreakdownData(
                         uuid=gpu["uuid"] if gpu else f"GPU-{key}",
                         index=gpu["index"] if gpu else None,
                         ordinal=device.ordinal if device else None,
@@ -85,16 +76,16 @@ def explain(context: Context, name: str | None = None) -> Explanation:
                     )
                 )
         notes = skipped_notes(search)
-    if lot:
+    if parked:
         notes.append(
-            f"This kernel is parked, {format_bytes(lot.bytes)} in RAM. The next cell brings it "
+            f"This kernel is parked, {format_bytes(parked.bytes)} in RAM. The next cell brings it "
             "back, and so does `%gpumem unpark`."
         )
     if not devices:
         notes.append(f"{name or 'This kernel'} holds no GPU memory.")
     elif any(device["bytes"] is None for device in devices):
         notes.append("The driver gives no figure for this kernel, so the context is left out.")
-    return Explanation(name=name, devices=devices, notes=notes)
+    return ExplanationData(name=name, devices=devices, notes=notes)
 
 
 def search_everything(search: Search, frameworks: list[Framework], more_seconds: float) -> None:
@@ -130,8 +121,10 @@ def _focus(search: Search, path: str) -> None:
 
 def _part(
     kind: PartKind, label: str, size: int, detail: str, remedy: Remedy, role: Role | None = None
-) -> Part:
-    return Part(kind=kind, label=label, bytes=size, detail=detail, role=role, origin=None, **remedy)
+) -> PartData:
+    return PartData(
+        kind=kind, label=label, bytes=size, detail=detail, role=role, origin=None, **remedy
+    )
 
 
 def _below(holdings: Holdings, ordinal: int, focus: str | None) -> list[Holding]:
@@ -142,7 +135,7 @@ def _below(holdings: Holdings, ordinal: int, focus: str | None) -> list[Holding]
     return [each for each in here if each.root.path == path or paths.is_below(each.root.path, path)]
 
 
-def _parked(holdings: Holdings, ordinal: int, focus: str | None, total: int) -> list[Part]:
+def _parked(holdings: Holdings, ordinal: int, focus: str | None, total: int) -> list[PartData]:
     """These are in RAM, so they do not count towards the driver's figure."""
     found, remedy = _below(holdings, in_ram(ordinal), focus), remedies.none("%gpumem unpark")
     parts = [
@@ -154,10 +147,10 @@ def _parked(holdings: Holdings, ordinal: int, focus: str | None, total: int) -> 
     return [*parts, _part("parked", "other tensors", max(0, rest), "", remedy)]
 
 
-def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None) -> list[Part]:
+def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None) -> list[PartData]:
     """A part for each variable, largest first, and then for each library, traceback and output."""
     here = _below(holdings, ordinal, focus)
-    parts: list[Part] = []
+    parts: list[PartData] = []
     for kind, plural in _PLURALS.items():
         entries = [each for each in here if each.root.kind == kind]
         shown = [each for each in entries[:_MOST_ROWS] if each.bytes >= MIB or focus]
@@ -172,7 +165,7 @@ def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None
     return parts
 
 
-def _describe(context: Context, holdings: Holdings, holding: Holding) -> Part:
+def _describe(context: Context, holdings: Holdings, holding: Holding) -> PartData:
     if holding.label == elsewhere.UNINSPECTED:
         return _uninspected(holding.bytes, holdings.search)
     root, steps, label = holding.root, holdings.steps(holding), holding.label
@@ -203,13 +196,13 @@ def _describe(context: Context, holdings: Holdings, holding: Holding) -> Part:
 
 
 def _balance(
-    found: list[Part],
+    found: list[PartData],
     search: Search,
     holdings: Holdings,
     device: cuda.Device | None,
     frameworks: list[Framework],
     own: int | None,
-) -> list[Part]:
+) -> list[PartData]:
     """Add what the search cannot see, and make the sum the driver's figure."""
     allocators = counters_on(device, frameworks) if device else {}
     allocated = combined(allocators.values())["allocated"]
@@ -237,12 +230,12 @@ def _balance(
     return [*parts, _part("context", label, own - sum(p["bytes"] for p in parts), detail, remedy)]
 
 
-def _uninspected(size: int, search: Search) -> Part:
+def _uninspected(size: int, search: Search) -> PartData:
     detail = "; ".join(search.walker.uninspected)
     return _part("unreachable", elsewhere.UNINSPECTED, size, detail, remedies.none())
 
 
-def _remainder(size: int, search: Search, *, traced: bool = False) -> Part:
+def _remainder(size: int, search: Search, *, traced: bool = False) -> PartData:
     """What is in use, and in no array that could be found."""
     if search.walker.uninspected:
         return _uninspected(size, search)
@@ -261,7 +254,7 @@ def _remainder(size: int, search: Search, *, traced: bool = False) -> Part:
 
 def _cache(
     framework: Framework, device: cuda.Device, cached: int, in_use: int, holdings: Holdings
-) -> Iterator[Part]:
+) -> Iterator[PartData]:
     title = framework.title
     if framework.keeps_pool:
         detail = f"free for {title} to reuse, but for nobody else"
@@ -280,11 +273,8 @@ def _cache(
     yield _part("cache", f"{title}'s cache, between live tensors", stranded, detail, remedy)
 
 
-def _children(gpu: Gpu) -> Iterator[Part]:
-    workers = gpu.get("workers")
-    if workers is None:  # the caller is release 0.1.0
-        yield _part("children", "child processes", gpu["children"], "", remedies.none("%gpumem"))
-    for each in workers or ():
+def _children(gpu: Gpu) -> Iterator[PartData]:
+    for each in gpu["workers"]:
         remedy = Remedy(
             remedy=f"%gpumem kill {each['pid']}", loses="that process's work", button=None
         )
@@ -297,7 +287,7 @@ def _children(gpu: Gpu) -> Iterator[Part]:
         )
 
 
-def _within(parts: list[Part], total: int | None) -> list[Part]:
+def _within(parts: list[PartData], total: int | None) -> list[PartData]:
     """Cut parts down to a total that a framework's double counting would exceed."""
     if total is not None:
         for part in parts:

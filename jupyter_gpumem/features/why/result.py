@@ -3,15 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import TypedDict, TypeVar
 
-from ...core.messages import PartKind, Role
+from ...core import html, text
+from ...core.messages import CauseCode, PartKind, Remedy, Result, Role
 from ...core.remedies import listed
 from ...core.sizes import MIB, format_bytes
 from ...core.text import Row, Section
 
+T = TypeVar("T", "Part", "Cause")
+
 _GROUPS = {"optimizer": "optimizer state", "variable": "other variables", "library": "libraries"}
 _GROUPS |= {"traceback": "tracebacks", "output": "outputs", "parked": "other tensors"}
+
+
+class PartData(Remedy):
+    """A share of the kernel's memory on one GPU."""
+
+    kind: PartKind
+    label: str
+    bytes: int
+    detail: str
+    role: Role | None
+    origin: str | None  # such as In[7]:3
+
+
+class BreakdownData(TypedDict):
+    uuid: str
+    index: int | None
+    ordinal: int | None  # CUDA's number
+    bytes: int | None
+    parts: list[PartData]
+
+
+class ExplanationData(TypedDict):
+    name: str | None  # the path that was asked about
+    devices: list[BreakdownData]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -24,6 +53,63 @@ class Part:
     role: Role | None = None
     loses: str = ""
     origin: str | None = None
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: CauseCode
+    bytes: int
+    message: str
+    remedy: str
+    loses: str
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    uuid: str
+    index: int | None
+    bytes: int | None
+    parts: list[Part]
+    ordinal: int | None = None  # CUDA's number
+
+    @property
+    def _title(self) -> str:
+        if self.index is None:
+            return self.uuid
+        renumbered = self.ordinal not in (None, self.index)
+        return f"GPU {self.index}" + (f" (cuda:{self.ordinal} here)" if renumbered else "")
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    devices: list[Breakdown]
+    notes: list[str]
+    causes: list[Cause]  # of the latest out-of-memory error
+    name: str | None = None
+
+    def _sections(self) -> list[Section]:
+        holder = self.name or "this kernel"
+        return [s for d in self.devices for s in sections(d._title, holder, d.bytes, d.parts)]
+
+    def __repr__(self) -> str:
+        return text.table([], self._sections(), self.notes)
+
+    def _repr_html_(self) -> str:
+        return html.table([], self._sections(), self.notes)
+
+
+def explanation(data: Result) -> Explanation:
+    devices = [
+        Breakdown(**each | {"parts": [_public(Part, part) for part in each["parts"]]})
+        for each in data["devices"]
+    ]
+    causes = [_public(Cause, each) for each in data.get("causes", ())]
+    return Explanation(devices, data["notes"], causes, data["name"])
+
+
+def _public(cls: type[T], data: Result) -> T:
+    """The data also has keys that only the panel needs."""
+    return cls(**{each.name: data[each.name] for each in fields(cls)})
 
 
 def sections(title: str, holder: str, total: int | None, parts: Sequence[Part]) -> list[Section]:

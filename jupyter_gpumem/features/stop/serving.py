@@ -1,0 +1,54 @@
+"""The panel's Restart and Stop. A server ends its own kernels through their manager."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Protocol
+
+from ...core.messages import Answer, refused
+from ...monitor.monitor import Monitor
+from ...monitor.snapshot import Holder
+from ...monitor.survey import Survey
+from . import stopping
+
+
+class Server(Protocol):
+    monitor: Monitor
+
+    def is_ours(self, holder: Holder) -> bool: ...
+
+    async def shut_down(self, holder: Holder) -> None: ...
+
+    async def restart(self, holder: Holder) -> None: ...
+
+
+async def stop(server: Server, holder: Holder, pids: Sequence[int], *, bulk: bool) -> Answer:
+    before = server.monitor.last()
+    stopping.check_confirmed(before, holder.id, pids)
+    if not server.is_ours(holder):
+        return await asyncio.to_thread(
+            stopping.stop_confirmed, server.monitor, holder.id, pids, bulk=bulk
+        )
+    if bulk:
+        raise stopping.RefusedError("a kernel of this server is never a stray")
+    await server.shut_down(holder)
+    return await _account(server, f"Shut down {holder.name}.", holder, before)
+
+
+async def restart(server: Server, holder: Holder, pids: Sequence[int]) -> Answer:
+    before = server.monitor.last()
+    stopping.check_confirmed(before, holder.id, pids)
+    try:
+        await server.restart(holder)
+    except Exception as error:  # its environment may have been removed since it started
+        return refused(f"{holder.name} did not restart: {error}")
+    return await _account(server, f"Restarted {holder.name}.", holder, before)
+
+
+async def _account(server: Server, done: str, holder: Holder, before: Survey) -> Answer:
+    pids = set(holder.pids)
+    after, freed = await asyncio.to_thread(stopping.settle, server.monitor, before, pids)
+    sentences = [done, *([stopping.describe_return(freed)] if holder.devices else [])]
+    sentences += stopping.describe_remaining(after, pids)
+    return Answer(status="done", message=" ".join(sentences), freed=freed if pids else None)
