@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from . import PROTOCOL
 from .commands import COMMANDS
 from .core.command import Command, Permission
+from .features.stop import strays
 from .monitor.snapshot import Holder, Snapshot
 from .monitor.survey import Survey
 
@@ -71,3 +73,13 @@ def offer(survey: Survey, caller: Caller = Caller()) -> Snapshot:  # noqa: B008 
     return Snapshot(
         survey.time, survey.stale, survey.age, survey.problems, survey.devices, tuple(holders)
     )
+
+
+def for_the_panel(snapshot: Snapshot) -> dict[str, object]:
+    """What the sidebar and the widget get beside a snapshot from `offer`."""
+    menu = [
+        {"name": c.name, "label": c.label, "changes": c.changes}
+        for c in COMMANDS.values()
+        if c.label
+    ]
+    return {"protocol": PROTOCOL, "menu": menu, "strays": strays.for_the_panel(snapshot)}

@@ -22,7 +22,6 @@ from .features.history.record import Record
 from .features.limit.settings import Settings
 from .features.park.parked import ParkedStorages
 from .frameworks.base import Framework
-from .frameworks.torch import move
 from .runtime import borrowed
 from .runtime.agent import Agent
 from .runtime.cells import Cells
@@ -163,7 +162,7 @@ class Session:
             failure=self._failures.latest,
             failure_is_current=self._failures.is_current,
             parked=parked.bytes,
-            can_park=move.is_possible(active),
+            can_park=frameworks.can_park(active),
             progress=parked.progress.text,
             leak=self._leaks.latest,
         )

@@ -18,14 +18,14 @@ class Override:
     def __init__(self, name: str) -> None:
         self.name = name
         self._ours: str | None = None
-        self._theirs: str | None = None
+        self._users_value: str | None = None
 
-    def theirs(self) -> str | None:
+    def users_value(self) -> str | None:
         current = os.environ.get(self.name)
-        return self._theirs if self._ours is not None and current == self._ours else current
+        return self._users_value if self._ours is not None and current == self._ours else current
 
     def set(self, value: str | None) -> None:
         """Export a value, or with None put back what the user had."""
-        self._theirs = self.theirs()
+        self._users_value = self.users_value()
         self._ours = value
-        assign(self.name, self._theirs if value is None else value)
+        assign(self.name, self._users_value if value is None else value)

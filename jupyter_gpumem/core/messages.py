@@ -168,9 +168,12 @@ class Button(TypedDict):
 
 
 class Remedy(TypedDict):
-    remedy: str  # lines to paste
+    remedy: str  # the lines and the comment, to paste
+    lines: list[str]
+    comment: str
     loses: str
     button: Button | None
+    drops_traceback: bool  # of this kernel's out-of-memory error
 
 
 class Suspect(TypedDict):
@@ -178,6 +181,7 @@ class Suspect(TypedDict):
 
     code: CauseCode
     label: str
+    variable: str  # its name, if this is what a variable holds as its own
     bytes: int
     steps: list[Step] | None  # None if it cannot be released without a restart
     since: str  # the cell that made it, if that is known
@@ -214,6 +218,7 @@ class Facts(TypedDict):
 class Cause(Remedy):
     code: CauseCode
     bytes: int
+    summary: str  # the message without its advice
     message: str
 
 

@@ -28,33 +28,38 @@ def from_steps(steps: Iterable[Step], comment: str = "") -> Remedy:
         "targets": list(dict.fromkeys(each["target"] for each in steps if each["target"])),
     }
     can_click = all(each["path"] is not None for each in distinct)
-    return Remedy(
-        remedy="\n".join(lines) + (f"  # {comment}" if comment else ""),
-        loses=listed(
-            list(dict.fromkeys(each["loses"] for each in distinct if each["loses"])), most=40
-        ),
-        button=Button(command="free", holder=None, body=body) if can_click else None,
-    )
+    losses = list(dict.fromkeys(each["loses"] for each in distinct if each["loses"]))
+    button = Button(command="free", holder=None, body=body) if can_click else None
+    remedy = make(*lines, comment=comment, loses=listed(losses, most=40), button=button)
+    return remedy | {"drops_traceback": True}
 
 
-def after_restart(line: str, holder: str | None = None) -> Remedy:
+def after_restart(line: str, comment: str = "", holder: str | None = None) -> Remedy:
     """A line that helps only in a new kernel."""
+    button = Button(command="restart", holder=holder, body={})
+    remedy = make(line, comment=comment, loses="all its variables, in the restart", button=button)
+    return remedy | {"drops_traceback": holder is None}
+
+
+def make(*lines: str, comment: str = "", loses: str = "", button: Button | None = None) -> Remedy:
     return Remedy(
-        remedy=line,
-        loses="all its variables, in the restart",
-        button=Button(command="restart", holder=holder, body={}),
+        remedy="  ".join(filter(None, ["\n".join(lines), comment and f"# {comment}"])),
+        lines=list(lines),
+        comment=comment,
+        loses=loses,
+        button=button,
+        drops_traceback=False,
     )
-
-
-def none(advice: str = "") -> Remedy:
-    return Remedy(remedy=advice, loses="", button=None)
 
 
 def typed(remedy: Remedy) -> str:
     """A remedy within a sentence, with what it loses."""
-    lines = [line.partition("  #")[0] for line in remedy["remedy"].splitlines()]
     loses = f", which loses {remedy['loses']}" if remedy["loses"] else ""
-    return ", then ".join(f"`{line}`" for line in lines) + loses
+    return quoted(remedy) + loses
+
+
+def quoted(remedy: Remedy) -> str:
+    return ", then ".join(f"`{line}`" for line in remedy["lines"])
 
 
 def listed(names: list[str], *, most: int = 8) -> str:

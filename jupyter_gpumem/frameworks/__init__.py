@@ -10,6 +10,9 @@ from .jax import Jax
 from .paddle import Paddle
 from .tensorflow import TensorFlow
 from .torch.adapter import PyTorch
+from .torch.move import Mover as Mover
+from .torch.move import Slot as Slot
+from .torch.move import is_possible
 
 _ADAPTERS: tuple[type[Framework], ...] = (PyTorch, TensorFlow, Jax, Paddle, CuPy)
 # The packages of the frameworks and of the libraries whose classes are their models.
@@ -17,6 +20,9 @@ LIBRARIES = {name for each in _ADAPTERS for name in (each.package, *each.librari
 PACKAGES = [each.package for each in _ADAPTERS]
 POOLED = {each.title for each in _ADAPTERS if each.keeps_pool}
 PREALLOCATING = " and ".join(each.title for each in _ADAPTERS if each.growth_variable)
+
+
+can_park = is_possible
 
 
 def create() -> list[Framework]:

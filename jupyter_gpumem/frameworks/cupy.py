@@ -15,7 +15,9 @@ from ..core import cuda, faults
 from ..core.introspect import inherited
 from ..core.messages import Counters, Resource
 from ..core.threads import start_thread
-from .base import Block, Build, Framework
+from .base import Framework
+from .capabilities.arrays import Block
+from .capabilities.installation import Build
 
 T = TypeVar("T")
 
@@ -30,7 +32,7 @@ class CuPy(Framework):
 
     def __init__(self) -> None:
         super().__init__()
-        self._theirs: dict[int, int] = {}  # by ordinal: the user's own limit, and 0 is none
+        self._chosen: dict[int, int] = {}  # by ordinal: the user's own limit, and 0 is none
         self._current: dict[int, int] = {}  # and the one that we last left in force
         self._used: set[int] = set()  # the ordinals on which its pool has been seen to hold memory
 
@@ -83,8 +85,8 @@ class CuPy(Framework):
         """On the current GPU, put the stricter of our limit and the user's own in force."""
         ordinal, current = self.module.cuda.runtime.getDevice(), self._pool.get_limit()
         if current != self._current.get(ordinal):
-            self._theirs[ordinal] = current
-        caps = [self._theirs[ordinal]]
+            self._chosen[ordinal] = current
+        caps = [self._chosen[ordinal]]
         if limit := self.wanted.limit:
             caps += [limit.bytes_of(gpu.total) for gpu in cuda.devices() if gpu.ordinal == ordinal]
         self._current[ordinal] = min(filter(None, caps), default=0)

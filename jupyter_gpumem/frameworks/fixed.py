@@ -7,7 +7,8 @@ import os
 from ..core import cuda
 from ..core.messages import State
 from ..core.sizes import Limit
-from .base import Framework, Wanted
+from .base import Framework
+from .capabilities.limiting import Wanted
 
 
 class FixedAtStart(Framework):

@@ -6,25 +6,39 @@ falls back to the CPU when the user then sets its twin.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from ..core import cuda
+from ..core import cuda, patches
 from ..core.environment import Override
 from ..core.introspect import error_text
 from ..core.messages import Counters, Resource, State
 from . import xla
-from .base import Block, GrowthVariable, first_match
+from .capabilities.arrays import Block
+from .capabilities.installation import first_match
+from .capabilities.limiting import GrowthVariable
+from .capabilities.tracing import Stacks, Tracer
 from .fixed import FixedAtStart
-from .torch.tracing import JaxTracer
 
 _BRIDGE = "jax._src.xla_bridge"
 # With a CUDA plugin, and in a jaxlib that has CUDA built in, such as 0.4.26.
 _OPTION_READERS = ("generate_pjrt_gpu_plugin_options", "make_gpu_client")
 _NEW_NAME, _OLD_NAME = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+class JaxTracer(Tracer):
+    """Each array knows its origin, with no recording."""
+
+    asks_arrays = True
+
+    def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, Any]]) -> Stacks:
+        return {
+            key: (size, [(each.file_name, each.line_num) for each in array.traceback.frames])
+            for key, (size, array) in arrays.items()
+            if array.traceback
+        }
 
 
 class Jax(FixedAtStart):
@@ -64,24 +78,22 @@ class Jax(FixedAtStart):
         client = sys.modules.get("jaxlib.xla_client")
         readers = [name for name in _OPTION_READERS if hasattr(client, name)]
         for name in readers:
-            setattr(client, name, self._with_fraction(getattr(client, name)))
+            patches.wrap(client, name, self._read_with_fraction)
         self._exported = not readers
 
-    def _with_fraction(self, read_options: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(read_options)
-        def capped(*args: object, **kwargs: object) -> object:
-            with self._guarded():
-                if self.given.limit:
-                    cuda.start()  # as JAX itself is about to
-                self._withdraw()  # one reader may call the other
-                self._export()
-                self._was_read = True
-            try:
-                return read_options(*args, **kwargs)
-            finally:
-                self._withdraw()
-
-        return capped
+    def _read_with_fraction(
+        self, read: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        with self._guarded():
+            if self.given.limit:
+                cuda.start()  # as JAX itself is about to
+            self._withdraw()  # one reader may call the other
+            self._export()
+            self._was_read = True
+        try:
+            return read(*args, **kwargs)
+        finally:
+            self._withdraw()
 
     def _give(self) -> None:
         if self._exported:
@@ -92,8 +104,8 @@ class Jax(FixedAtStart):
         if self.given.limit is None:
             return
         self._variable = Override(_NEW_NAME if os.environ.get(_NEW_NAME) else _OLD_NAME)
-        theirs = float(self._variable.theirs() or 1)
-        self._variable.set(str(min(theirs, self._shared_fraction(self.given.limit))))
+        chosen = float(self._variable.users_value() or 1)
+        self._variable.set(str(min(chosen, self._shared_fraction(self.given.limit))))
 
     def _withdraw(self) -> None:
         if self._variable:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..core import cuda
+from ..core import cuda, patches
 from ..core.introspect import error_text
 from ..core.messages import Counters, Resource, State
 from ..core.sizes import MIB
-from .base import Block, Build, first_match
+from .capabilities.arrays import Block
+from .capabilities.installation import Build, first_match
 from .fixed import FixedAtStart
 
 _FLAG = "FLAGS_gpu_memory_limit_mb"
@@ -28,7 +28,7 @@ class Paddle(FixedAtStart):
 
     def __init__(self) -> None:
         super().__init__()
-        self._theirs = 0  # in MiB, and 0 is no cap
+        self._chosen = 0  # in MiB, and 0 is no cap
         self._current: int | None = None
 
     def build(self, folder: Path, distributions: Collection[str]) -> Build:
@@ -40,24 +40,21 @@ class Paddle(FixedAtStart):
         return bool(cuda.contexts())
 
     def _hook(self) -> None:
-        self._set_flags = self.module.set_flags
+        self._set_flags = patches.wrap(self.module, "set_flags", self._notice_flags)
 
-        @functools.wraps(self._set_flags)
-        def set_flags(flags: dict[str, Any]) -> None:
-            self._set_flags(flags)
-            if _FLAG in flags:
-                self._current = None  # theirs, even if it equals ours
-                with self._guarded():
-                    self._give()
-
-        self.module.set_flags = set_flags
+    def _notice_flags(self, set_flags: Callable[..., None], flags: dict[str, Any]) -> None:
+        set_flags(flags)
+        if _FLAG in flags:
+            self._current = None  # it is the user's, even if it equals ours
+            with self._guarded():
+                self._give()
 
     def _give(self) -> None:
         """Set the flag to the stricter of our limit and the user's own."""
         limit, flag = self.given.limit, self.module.get_flags(_FLAG)[_FLAG]
         if flag != self._current:
-            self._theirs = flag
-        caps = [self._theirs]
+            self._chosen = flag
+        caps = [self._chosen]
         if limit:  # importing Paddle has started the driver, if there is one
             caps += [max(1, limit.bytes_of(total) // MIB) for total in self._totals()]
             caps.append((limit.size or 0) // MIB)

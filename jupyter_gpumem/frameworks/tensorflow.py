@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import ctypes
-import functools
 import math
 import os
 import re
@@ -19,12 +18,15 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..core import cuda, faults
+from ..core import cuda, faults, patches
 from ..core.introspect import inherited
 from ..core.messages import Counters, FrameworkState, Resource, State
 from ..core.sizes import MIB, Limit
 from . import xla
-from .base import Block, Build, Figures, GrowthVariable, first_match, size_in
+from .capabilities.arrays import Block
+from .capabilities.errors import Figures, size_in
+from .capabilities.installation import Build, first_match
+from .capabilities.limiting import GrowthVariable
 from .fixed import FixedAtStart
 
 _CONTEXT = "tensorflow.python.eager.context"
@@ -99,9 +101,9 @@ class TensorFlow(FixedAtStart):
             self._may_have_started = bool(torch and torch.is_initialized())
             self._made_devices = not self._may_have_started
         with faults.contained("hooking TensorFlow's list of devices"):
-            self._hook_listing()
+            patches.wrap(sys.modules[_LISTING], "list_devices", self._list_devices)
         with faults.contained("hooking TensorFlow's Server"):
-            self._hook_server()
+            patches.wrap(sys.modules[_SERVER], "_make_server_def", self._define_server)
 
     def _hook(self) -> None:
         self._observe()
@@ -112,45 +114,33 @@ class TensorFlow(FixedAtStart):
             self._public_route = True
 
     def _hook_runtime(self) -> None:
-        context, session = sys.modules[_CONTEXT], sys.modules[_SESSION].BaseSession
-        build_config, start_session = context.Context.config.fget, session.__init__
+        context, session = sys.modules[_CONTEXT].Context, sys.modules[_SESSION].BaseSession
+        build = context.config.fget
+        patches.wrap(session, "__init__", self._start_session)
+        patches.replace(context, "config", property(lambda own: self._capped(build(own))))
 
-        @functools.wraps(start_session)
-        def init(instance: Any, target: str = "", graph: Any = None, config: Any = None) -> None:
-            if hasattr(config, "gpu_options"):  # without one, it takes the context's
-                config = self._capped(config)
-            start_session(instance, target, graph, config)
+    def _start_session(
+        self, start: Any, session: Any, target: str = "", graph: Any = None, config: Any = None
+    ) -> None:
+        if hasattr(config, "gpu_options"):  # without one, it takes the context's
+            config = self._capped(config)
+        start(session, target, graph, config)
 
-        session.__init__ = init
-        context.Context.config = property(lambda instance: self._capped(build_config(instance)))
+    def _list_devices(self, list_devices: Any, serialized: bytes | None) -> Any:
+        if self.given.limit:
+            config = self.module.compat.v1.ConfigProto.FromString(serialized or b"")
+            serialized = self._capped(config).SerializeToString()
+        self._made_devices = True
+        return list_devices(serialized)
 
-    def _hook_listing(self) -> None:
-        listing: Any = sys.modules[_LISTING]
-        list_devices = listing.list_devices
-
-        def list_capped_devices(serialized: bytes | None) -> Any:
-            if self.given.limit:
-                config = self.module.compat.v1.ConfigProto.FromString(serialized or b"")
-                serialized = self._capped(config).SerializeToString()
-            self._made_devices = True
-            return list_devices(serialized)
-
-        listing.list_devices = list_capped_devices
-
-    def _hook_server(self) -> None:
-        server: Any = sys.modules[_SERVER]
-        define = server._make_server_def
-
-        def define_capped(*args: Any, **kwargs: Any) -> Any:
-            definition = define(*args, **kwargs)
-            if self.given.limit:
-                definition = copy.deepcopy(definition)  # it may be the user's own object
-                config = definition.default_session_config
-                config.CopyFrom(self._capped(config))
-            self._made_devices = True
-            return definition
-
-        server._make_server_def = define_capped
+    def _define_server(self, define: Any, *args: Any, **kwargs: Any) -> Any:
+        definition = define(*args, **kwargs)
+        if self.given.limit:
+            definition = copy.deepcopy(definition)  # it may be the user's own object
+            config = definition.default_session_config
+            config.CopyFrom(self._capped(config))
+        self._made_devices = True
+        return definition
 
     def _capped(self, config: Any) -> Any:
         limit = self.given.limit

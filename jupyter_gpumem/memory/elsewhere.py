@@ -16,7 +16,7 @@ from . import paths, retained
 from .search import Search
 from .walk import Key, Root
 
-EARLIER_ERRORS, CYCLES = "tracebacks of earlier errors", "reference cycles that nothing reaches"
+CYCLES = "reference cycles that nothing reaches"
 UNSEARCHED, UNINSPECTED = "not searched in time", "could not be inspected"
 # A function that uses one of these may keep the dictionary that `f_locals` would overwrite.
 _READS_ITS_LOCALS = frozenset({"locals", "vars", "exec", "eval", "f_locals"})
@@ -52,13 +52,21 @@ def search_elsewhere(search: Search, *, anything_missing: bool = True) -> None:
         for key in missing.keys() & root.blocks.keys() if missing else ():
             del missing[key]
     if missing:
-        earlier = Root("traceback", "", retained.Failure(None, None), label=EARLIER_ERRORS)
-        forgotten = Root("library", "", None, label=models.FORGOTTEN_LABEL)
+        earlier = Root(
+            "traceback",
+            "",
+            retained.Failure(None, None),
+            label="tracebacks of earlier errors",
+            tag="earlier errors",
+        )
+        forgotten = Root("library", "", None, label=models.FORGOTTEN_LABEL, tag="forgotten models")
         search.deadline = max(search.deadline, time.thread_time() + 0.05)
         for root, starts in ((earlier, tracebacks), (forgotten, layers)):
             search.finish(search.walker.walk(root, starts))
-        if search.walker.uninspected or not finished:
-            loose.label = UNINSPECTED if search.walker.uninspected else UNSEARCHED
+        if search.walker.uninspected:
+            loose.label, loose.tag = UNINSPECTED, "uninspected"
+        elif not finished:
+            loose.label, loose.tag = UNSEARCHED, "unsearched"
         for root in (earlier, forgotten, loose):
             root.blocks = {key: root.blocks[key] for key in missing.keys() & root.blocks.keys()}
             root.in_graph.intersection_update(root.blocks)
@@ -108,7 +116,10 @@ def _add_threads(search: Search) -> None:
         label = (
             "the calling function" if is_caller else f"thread {thread.name if thread else ident}"
         )
-        search.begin(Root("library", "", None, label=label, form="fixed"), values)
+        root = Root(
+            "library", "", None, label=label, form="fixed", tag=None if is_caller else "thread"
+        )
+        search.begin(root, values)
 
 
 def _locals_of(search: Search, frame: types.FrameType) -> list[object]:

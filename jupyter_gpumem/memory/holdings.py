@@ -12,9 +12,10 @@ from ..core.messages import Role, Step
 from ..core.remedies import ALL, step
 from ..core.sizes import MIB
 from ..frameworks import models
-from ..frameworks.base import Block, Framework
+from ..frameworks.base import Framework
+from ..frameworks.capabilities.arrays import Block
 from ..runtime.context import Context
-from . import elsewhere, paths
+from . import paths
 from .errors import out_of_memory
 from .offers import Offers
 from .origins import Origins
@@ -174,7 +175,7 @@ class Holdings:
 
     def _step(self, root: Root, keys: set[Key], role: Role | None) -> Step:
         path = root.path
-        if root.label == models.FORGOTTEN_LABEL:
+        if root.tag == "forgotten models":
             return step(models.FORGOTTEN_PATH, code=models.FORGOTTEN_CODE)
         if not path:
             return self._deletion(root)
@@ -199,7 +200,7 @@ class Holdings:
         return f"{'' if known else f'import {root.name}; '}{root.path}.{call}"
 
     def _deletion(self, root: Root) -> Step:
-        if root.kind == "unreachable" or root.label == elsewhere.EARLIER_ERRORS:
+        if root.kind == "unreachable" or root.tag == "earlier errors":
             return step("")
         if root.kind == "traceback" and out_of_memory(root.value.error, self._frameworks):
             return step("", "%debug for the out-of-memory error")

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable
 
 from ..core.shell import Shell
-from ..frameworks.torch.tracing import Stack
+from ..frameworks.capabilities.tracing import Stack
 
 
 def _blank_lines(text: str) -> int:

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection
 
 from ..core import faults
-from ..frameworks.torch.tracing import Stacks
+from ..frameworks.capabilities.tracing import Stacks
 from .lines import Lines
 from .search import Search
 from .walk import Key

@@ -17,11 +17,13 @@ from typing import Any, Literal
 from ..core import faults, introspect
 from ..core.messages import PartKind, Role
 from ..frameworks import models
-from ..frameworks.base import Block, Framework
+from ..frameworks.base import Framework
+from ..frameworks.capabilities.arrays import Block
 
 Key = tuple[int, Hashable]  # a block's GPU and its key there
 # How a root lets go: it is deleted, emptied, or asked to; an object's attributes are roots too.
 Form = Literal["value", "container", "cache", "model", "hooks", "object", "fixed"]
+Tag = Literal["thread", "earlier errors", "forgotten models", "unsearched", "uninspected"]
 
 _BATCH = 2000  # objects
 _LEAVES = (str, bytes, int, float, complex, type(None), type, types.ModuleType, types.CodeType)
@@ -41,6 +43,7 @@ class Root:
     role: Role | None = None
     model: models.Model | None = None
     parent: Root | None = None
+    tag: Tag | None = None  # for what has no path, and is treated in a way of its own
     blocks: dict[Key, Block] = field(default_factory=dict)
     in_graph: set[Key] = field(default_factory=set)  # those that only an autograd graph keeps
     unowned: set[Key] = field(default_factory=set)  # those reached not as a weight or a gradient

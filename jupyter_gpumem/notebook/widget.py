@@ -123,7 +123,8 @@ def _is_unattended() -> bool:
 def _take_snapshot(*, thorough: bool = False) -> dict[str, object]:
     survey = local.monitor().snapshot(thorough=thorough)
     snapshot = anonymous(policy.offer(survey, _CALLER))
-    return snapshot.to_dict(lambda holder: local.diagnoses.for_the_panel(survey, holder))
+    shown = snapshot.to_dict(lambda holder: local.diagnoses.for_the_panel(survey, holder))
+    return shown | policy.for_the_panel(snapshot)
 
 
 def _act(holder_id: str, action: str, body: dict[str, object]) -> Answer:

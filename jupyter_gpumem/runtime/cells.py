@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from ..core import faults
+from ..core import faults, patches
 from ..core.shell import CellInfo, CellResult, Shell
 
 
@@ -89,7 +89,7 @@ class Cells:
             show = patched or functools.partial(type(shell).showtraceback, shell)
             return show(*args, **kwargs)
 
-        shell.showtraceback = showtraceback
+        patches.replace(shell, "showtraceback", showtraceback)
 
     @property
     def busy(self) -> bool:

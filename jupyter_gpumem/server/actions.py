@@ -73,9 +73,10 @@ class Actions:
         await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if progress.done() and progress.result() == "running":
             await asyncio.wait([task], timeout=_RUNNING_SECONDS)
-        if command.changes and task.done():
+        is_pressed = command.changes or command.label  # any other is simply asked again
+        if is_pressed and task.done():
             self._deferred.pop(holder.id, None)
-        elif command.changes:  # any other is simply asked again
+        elif is_pressed:
             self._defer(holder, command.name, task)
         return task.result() if task.done() else _QUEUED
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import logging
 import os
 from typing import Any
@@ -80,7 +81,12 @@ class GpumemApp(ExtensionApp):
         self.kernels = ManagedKernels(server, self._attacher, monitor, log, defaults.limit)
         actions = Actions(server, self.kernels)
         self._panel = handlers.Panel(
-            actions, Diagnoses(), self.problems, self.read_only, self.hide_other_users
+            actions,
+            Diagnoses(),
+            self.problems,
+            self.read_only,
+            self.hide_other_users,
+            collections.deque(maxlen=32),
         )
         self._idle = IdlePolicy(actions, self.idle_release_minutes * 60, log)
         self._gauges = Gauges(monitor) if self.metrics else None

@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import enum
-import functools
 import inspect
 import logging
 import time
@@ -20,7 +19,7 @@ from typing import Any
 
 from jupyter_core.utils import ensure_async
 
-from ..core import faults
+from ..core import faults, patches
 from ..core.folder import runtime_folder, socket_path
 from .bootstrap import Defaults, local_pid, start_agent
 from .limits import LastingLimits
@@ -77,22 +76,17 @@ class Attacher:
         self._log = log
         self._enabled = enabled
         self._attachments: dict[str, Attachment] = {}
-        start = kernel_manager.start_kernel
+        patches.wrap(kernel_manager, "start_kernel", self._start)
 
-        @functools.wraps(start)
-        async def start_kernel(*args: Any, **kwargs: Any) -> str:
-            kernel_id: str = await ensure_async(start(*args, **kwargs))
-            self._launched(kernel_id)
-            return kernel_id
-
-        kernel_manager.start_kernel = start_kernel
+    async def _start(self, start: Any, *args: Any, **kwargs: Any) -> str:
+        kernel_id: str = await ensure_async(start(*args, **kwargs))
+        self._launched(kernel_id)
+        return kernel_id
 
     def _follow_restarts(self, kernel_id: str, manager: Any) -> None:
         """Both a user's restart and the one after a crash go through the kernel's own manager."""
-        restart = manager.restart_kernel
 
-        @functools.wraps(restart)
-        async def restart_kernel(*args: Any, **kwargs: Any) -> None:
+        async def restart_kernel(restart: Any, *args: Any, **kwargs: Any) -> None:
             if self.limits.get(kernel_id) and (old := self._attachments.get(kernel_id)):
                 await self.limits.before_restart(kernel_id, old.address)
             await restart(*args, **kwargs)
@@ -100,8 +94,8 @@ class Attacher:
                 known.launches += 1  # it has no pid that would show the restart
             self._launched(kernel_id)
 
-        if inspect.iscoroutinefunction(restart):
-            manager.restart_kernel = restart_kernel
+        if inspect.iscoroutinefunction(manager.restart_kernel):
+            patches.wrap(manager, "restart_kernel", restart_kernel)
 
     def _launched(self, kernel_id: str) -> None:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,9 +16,11 @@ from ..commands import COMMANDS
 from ..core.command import Permission
 from ..core.messages import refused
 from ..features.diagnose.latest import Diagnoses
+from ..features.stop import serving
 from ..features.stop.stopping import RefusedError
 from ..machine.readings import Problem
 from ..monitor.snapshot import Holder, anonymous
+from ..monitor.survey import Survey
 from .actions import Actions
 
 _FRESH_WAIT_SECONDS = 5.0
@@ -32,6 +35,7 @@ class Panel(NamedTuple):
     problems: tuple[Problem, ...]  # with the server's settings
     read_only: bool
     hide_other_users: bool
+    recent: collections.deque[Survey]  # the latest fresh snapshots
 
 
 class _Refusal(web.HTTPError):
@@ -117,6 +121,8 @@ class SnapshotHandler(_Handler):
         if fresh:  # a script may have started a kernel just now
             await self.kernels.attacher.attached(within=_FRESH_WAIT_SECONDS)
         survey = await self.kernels.snapshot(thorough=fresh)
+        if fresh:
+            self.panel.recent.append(survey)
         snapshot = policy.offer(survey, caller)
         snapshot = replace(snapshot, problems=(*snapshot.problems, *self.panel.problems))
         if self.panel.hide_other_users:
@@ -130,7 +136,24 @@ class SnapshotHandler(_Handler):
             return {**shown, "deferred": deferred.get(holder.id)}
 
         self.set_header("Cache-Control", "no-store")
-        self.finish(snapshot.to_dict(more))
+        self.finish(snapshot.to_dict(more) | policy.for_the_panel(snapshot))
+
+
+class EndedHandler(_Handler):
+    """What came back since a fresh snapshot, from a kernel that JupyterLab has ended by itself."""
+
+    @web.authenticated
+    async def get(self, holder_id: str) -> None:
+        await self.authorize("read")
+        try:
+            action, since = self.get_argument("action"), float(self.get_argument("since"))
+        except ValueError:
+            raise _Refusal(400, '"since" must be the time of a snapshot') from None
+        before = next((each for each in self.panel.recent if each.time == since), None)
+        if before is None or (holder := before.find(holder_id)) is None:
+            raise _Refusal(404, "that snapshot is no longer known")
+        await self.kernels.refresh()
+        self.finish(await serving.account(self.kernels, action, holder, before))
 
 
 class QueryHandler(_Handler):
@@ -163,6 +186,7 @@ def _route(*, changes: bool) -> str:
 
 ROUTES = [
     (r"/gpumem/snapshot", SnapshotHandler),
+    (r"/gpumem/holders/([^/]+)/ended", EndedHandler),
     (_route(changes=False), QueryHandler),
     (_route(changes=True), ChangeHandler),
     (r"/gpumem/.*", UnknownHandler),

@@ -1,15 +1,18 @@
 import * as questions from './questions';
 import type { Store } from './store';
-import type { Action, Answer, Ending, Holder, Remedy, Snapshot } from './types';
+import type { Action, Answer, Ending, Holder, MenuCommand, Remedy, Snapshot } from './types';
 
 /** What the sidebar and the widget each supply to the view that they share. */
 export interface Host {
   confirm(question: questions.Question): Promise<boolean>;
   isCurrent(holder: Holder): boolean;
-  /** JupyterLab's own way to restart or shut down this kernel, if the page has it open. */
-  ownWay?(holder: Holder, action: Ending): (() => Promise<void>) | undefined;
+  /** Restarts or shuts down this kernel through JupyterLab's session, if the page has it open. */
+  sessionEnder?(holder: Holder, action: Ending): (() => Promise<void>) | undefined;
   open?(path: string, cellId?: string): void;
 }
+
+/** Null for a command that changes nothing. */
+type Body = object | null;
 
 const WORKING: Answer = { status: 'working', message: 'Working…' };
 const QUEUED: Answer = { status: 'queued', message: 'Queued until the running cell ends.' };
@@ -41,6 +44,10 @@ export class Actions {
     return this.run(holder, action, {});
   }
 
+  choose(holder: Holder, { name, changes }: MenuCommand): Promise<Answer> {
+    return this.run(holder, name, changes ? {} : null);
+  }
+
   async freeAll(holder: Holder): Promise<void> {
     // Cells may have run since the list on screen was made, and the question must name all that goes.
     const { kept } = await this.free(holder);
@@ -60,7 +67,7 @@ export class Actions {
     const { command, body } = remedy.button;
     if (command === 'stop') return this.end(target, command);
     if (command === 'restart')
-      return this.end(target, command, `Then run this first: ${questions.codeOf(remedy)}`);
+      return this.end(target, command, `Then run this first: ${remedy.lines.join('\n')}`);
     if (command === 'free' && (body.names?.length || body.all || remedy.loses)) {
       if (!(await this.ask(() => questions.toRelease(target, remedy, what)))) return;
       // A cell may have given these names other values while the question was open.
@@ -91,10 +98,10 @@ export class Actions {
     const verb = action === 'stop' ? 'Stopping' : 'Restarting';
     announce({ ...WORKING, message: `${verb} ${holder.name}…` });
     await first?.();
-    const ownWay = this.store.polls && this.host.ownWay?.(holder, action);
+    const sessionEnder = this.store.polls && this.host.sessionEnder?.(holder, action);
     announce(
-      await (ownWay
-        ? this.endOpenKernel(holder, action, ownWay)
+      await (sessionEnder
+        ? this.endOpenKernel(holder, action, sessionEnder)
         : this.request(holder, action, { pids: holder.pids }, announce)),
     );
     await this.store.refresh(true);
@@ -102,11 +109,14 @@ export class Actions {
 
   async stopStrays(): Promise<void> {
     let strays: Holder[] = [];
-    const obstacle = () => questions.noStrays(this.store.failure ? null : this.store.snapshot);
+    const obstacle = (): Answer | null =>
+      this.store.failure || !this.store.snapshot
+        ? refused('Cannot tell whether there are strays, as the server is not answering.')
+        : this.store.snapshot.strays.obstacle;
     const confirmed = await this.ask(snapshot => {
-      strays = questions.idleStrays(snapshot);
-      if (snapshot && !obstacle()) return questions.toStopStrays(snapshot);
-      return this.store.announceWhileTrue(obstacle);
+      if (!snapshot || obstacle()) return this.store.announceWhileTrue(obstacle);
+      strays = snapshot.holders.filter(({ id }) => snapshot.strays.idle.includes(id));
+      return questions.toStopStrays(snapshot, strays);
     });
     if (!confirmed) return;
     const announce = (answer: Answer): void => this.store.announce(answer);
@@ -139,24 +149,26 @@ export class Actions {
     }
   }
 
-  /** Only so does an open notebook learn of it at once, and clear its running cells. */
+  /** Through its session, an open notebook learns of it at once and clears its running cells. */
   private async endOpenKernel(holder: Holder, action: Ending, end: () => Promise<void>) {
     await this.store.refresh(true);
     const before = this.store.snapshot;
-    const now = this.store.find(holder.id);
     // The id names one run of the kernel, whichever workers it has by now.
-    if (!before || !now) return refused('Its processes have changed since you confirmed.');
+    if (!before || !this.store.find(holder.id))
+      return refused('Its processes have changed since you confirmed.');
     try {
       await end();
     } catch (error) {
       return refused(`${holder.name} did not ${action}: ${String(error)}`);
     }
-    await this.store.refresh(true);
-    return questions.ended(now, action, before, this.store.snapshot ?? before);
+    const since = String(before.time);
+    const answer = await this.store.backend.query(holder.id, 'ended', { action, since });
+    const message = `${action === 'stop' ? 'Shut down' : 'Restarted'} ${holder.name}.`;
+    return answer.status === 'done' ? answer : ({ status: 'done', message } satisfies Answer);
   }
 
   /** A second click gets the outcome of the first, which a second Free would replace with nothing. */
-  private run(holder: Holder, action: Action, body: object): Promise<Answer> {
+  private run(holder: Holder, action: Action, body: Body): Promise<Answer> {
     const key = `${action} ${holder.id}`;
     const earlier = this.unanswered.get(key);
     if (earlier?.body === JSON.stringify(body)) return earlier.answer;
@@ -167,7 +179,7 @@ export class Actions {
     return answer;
   }
 
-  private async send(holder: Holder, action: Action, body: object): Promise<Answer> {
+  private async send(holder: Holder, action: Action, body: Body): Promise<Answer> {
     const show = (answer: Answer): void => this.store.answer(holder.id, answer);
     show(WORKING);
     const answer = await this.request(holder, action, body, show);
@@ -178,10 +190,13 @@ export class Actions {
     return answer;
   }
 
-  private async request(holder: Holder, action: Action, body: object, show: (a: Answer) => void) {
+  private async request(holder: Holder, action: Action, body: Body, show: (a: Answer) => void) {
     // A server says that it has queued something. A busy kernel's comm just stays silent.
     const timer = this.store.polls ? undefined : window.setTimeout(show, PATIENCE_MS, QUEUED);
-    const answer = await this.store.backend.act(holder.id, action, body);
+    const { backend } = this.store;
+    const answer = await (body
+      ? backend.act(holder.id, action, body)
+      : backend.query(holder.id, action));
     window.clearTimeout(timer);
     return answer;
   }

@@ -4,6 +4,8 @@ import type { Action, Answer, Snapshot } from './types';
 export interface Backend {
   snapshot(fresh: boolean): Promise<Snapshot>;
   act(holderId: string, action: Action, body?: object): Promise<Answer>;
+  /** The same for what changes nothing. */
+  query(holderId: string, action: Action, parameters?: Record<string, string>): Promise<Answer>;
 }
 
 /** The last two are a widget's kernel's. */
@@ -21,6 +23,20 @@ const ACTION_TIMEOUT_MS = 90_000;
 
 /** `send` makes an authenticated request for a path under the server's base URL. */
 export function restBackend(send: (path: string, init: RequestInit) => Promise<Response>): Backend {
+  async function request(holderId: string, rest: string, init: RequestInit): Promise<Answer> {
+    const path = `gpumem/holders/${encodeURIComponent(holderId)}/${rest}`;
+    try {
+      const response = await send(path, {
+        ...init,
+        signal: AbortSignal.timeout(ACTION_TIMEOUT_MS),
+      });
+      const answer = (await response.json()) as Answer;
+      return response.ok ? answer : { ...answer, status: 'refused' };
+    } catch {
+      return { status: 'refused', message: 'The server did not answer.' };
+    }
+  }
+
   return {
     async snapshot(fresh) {
       const path = `gpumem/snapshot?no_track_activity=1${fresh ? '&fresh=1' : ''}`;
@@ -30,18 +46,12 @@ export function restBackend(send: (path: string, init: RequestInit) => Promise<R
       throw new BackendError(response.status === 404 ? 'missing' : 'unreachable');
     },
 
-    async act(holderId, action, body = {}) {
-      const path = `gpumem/holders/${encodeURIComponent(holderId)}/${action}`;
-      const signal = AbortSignal.timeout(ACTION_TIMEOUT_MS);
-      try {
-        const response = await (action === 'why' || action === 'history'
-          ? send(`${path}?no_track_activity=1`, { signal })
-          : send(path, { method: 'POST', body: JSON.stringify(body), signal }));
-        const answer = (await response.json()) as Answer;
-        return response.ok ? answer : { ...answer, status: 'refused' };
-      } catch {
-        return { status: 'refused', message: 'The server did not answer.' };
-      }
+    act: (holderId, action, body = {}) =>
+      request(holderId, action, { method: 'POST', body: JSON.stringify(body) }),
+
+    query(holderId, action, parameters) {
+      const search = new URLSearchParams({ ...parameters, no_track_activity: '1' });
+      return request(holderId, `${action}?${search.toString()}`, {});
     },
   };
 }

@@ -40,6 +40,10 @@ export class CommBackend implements Backend {
     }));
   }
 
+  query(holder: string, action: string): Promise<Answer> {
+    return this.act(holder, action);
+  }
+
   /** Whether this view wants the kernel to send snapshots while cells run. */
   follow(on: boolean): void {
     this.request({ action: 'follow', body: { on, view: this.view } }).catch(() => undefined);

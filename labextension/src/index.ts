@@ -17,7 +17,7 @@ import { Sessions } from './lab/sessions';
 import { Sidebar } from './lab/sidebar';
 import { Alerts, StatusItem } from './lab/status';
 import { renderWatchOutputs } from './lab/watch';
-import { offerOwnWay } from './page';
+import { offerSessionEnder } from './page';
 import { Store } from './store';
 import type { Holder } from './types';
 
@@ -43,11 +43,11 @@ function activate(
     restBackend((path, init) => ServerConnection.makeRequest(server.baseUrl + path, init, server)),
   );
   const sessions = new Sessions(app, notebooks);
-  offerOwnWay(sessions.ownWay);
+  offerSessionEnder(sessions.sessionEnder);
   const host: Host = {
     confirm,
     isCurrent: sessions.isCurrent,
-    ownWay: sessions.ownWay,
+    sessionEnder: sessions.sessionEnder,
     open: (path, cellId) => void openAt(app, path, cellId),
   };
   const services = { store, host, actions: new Actions(store, host) };

@@ -1,19 +1,21 @@
-/** How a widget reaches the lab extension in its page. The two may be of different releases. */
+/** How a widget reaches the lab extension in its page. */
 
 import type { Host } from './actions';
 
-const EVENT = 'jupyter-gpumem:own-way';
+const EVENT = 'jupyter-gpumem:session-ender';
 
-type OwnWay = NonNullable<Host['ownWay']>;
+type SessionEnder = NonNullable<Host['sessionEnder']>;
 
-export function offerOwnWay(ownWay: OwnWay): void {
+export function offerSessionEnder(sessionEnder: SessionEnder): void {
   document.addEventListener(EVENT, event =>
-    (event as CustomEvent<(offered: OwnWay) => void>).detail(ownWay),
+    (event as CustomEvent<(offered: SessionEnder) => void>).detail(sessionEnder),
   );
 }
 
-export function offeredOwnWay(): OwnWay | undefined {
-  let found: OwnWay | undefined;
-  document.dispatchEvent(new CustomEvent(EVENT, { detail: (each: OwnWay) => (found = each) }));
+export function offeredSessionEnder(): SessionEnder | undefined {
+  let found: SessionEnder | undefined;
+  document.dispatchEvent(
+    new CustomEvent(EVENT, { detail: (each: SessionEnder) => (found = each) }),
+  );
   return found;
 }

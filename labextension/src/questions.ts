@@ -1,4 +1,4 @@
-/** What the user is asked before anything can be lost, and what they are told afterwards. */
+/** What the user is asked before anything can be lost. */
 
 import { count, fewest, formatBytes, formatPids } from './format';
 import type { Answer, Ending, Holder, Remedy, Snapshot } from './types';
@@ -14,10 +14,6 @@ export interface Question {
   code?: string;
   consequences: string[];
   accept: string;
-}
-
-export function codeOf({ remedy }: Remedy): string {
-  return remedy.split('  #')[0] ?? '';
 }
 
 function describe(holder: Holder, { devices }: Snapshot): Item {
@@ -42,7 +38,7 @@ export function toRelease(holder: Holder, remedy: Remedy, what?: Item): Question
   return {
     title: `Release memory in ${holder.name}?`,
     items: what ? [what] : [],
-    code: codeOf(remedy),
+    code: remedy.lines.join('\n'),
     consequences: [remedy.loses ? `You lose ${remedy.loses}.` : 'Nothing is lost.'],
     accept: 'Release',
   };
@@ -65,63 +61,11 @@ export function toEnd(holder: Holder, shown: Snapshot, action: Ending, advice: s
   };
 }
 
-/** As on the server, the amount leaves out whatever other holders did meanwhile. */
-export function ended(holder: Holder, action: Ending, before: Snapshot, after: Snapshot): Answer {
-  const done = `${action === 'stop' ? 'Shut down' : 'Restarted'} ${holder.name}.`;
-  const notHeldByOthers = ({ devices, holders }: Snapshot, uuid: string): number =>
-    holders
-      .filter(other => !other.pids.some(pid => holder.pids.includes(pid)))
-      .reduce(
-        (rest, other) => rest - (other.devices[uuid]?.bytes ?? 0),
-        devices.find(device => device.uuid === uuid)?.used ?? NaN,
-      );
-  const freed = Object.keys(holder.devices).reduce(
-    (sum, uuid) => sum + notHeldByOthers(before, uuid) - notHeldByOthers(after, uuid),
-    0,
-  );
-  if (!(freed > 0) || before.stale || after.stale) return { status: 'done', message: done };
-  return { status: 'done', message: `${done} The GPU got back ${formatBytes(freed)}.`, freed };
-}
-
-export function stoppableStrays(snapshot: Snapshot | null): Holder[] {
-  return (snapshot?.holders ?? []).filter(each => each.stray && each.actions.includes('stop'));
-}
-
-/** Why a stray is not stopped in bulk. The server checks the same again. */
-function leftOutBecause({ name, kind, state }: Holder): string | null {
-  if (state === 'busy') return `${name} is still working, and is left out.`;
-  if (kind === 'kernel' && state !== 'idle')
-    return `${name} may be running a cell, and is left out.`;
-  return null;
-}
-
-export function idleStrays(snapshot: Snapshot | null): Holder[] {
-  return stoppableStrays(snapshot).filter(stray => !leftOutBecause(stray));
-}
-
-function leftOut(snapshot: Snapshot): string[] {
-  return stoppableStrays(snapshot).flatMap(stray => leftOutBecause(stray) ?? []);
-}
-
-/** Why a bulk stop has nothing to do, or null if it has. No snapshot means no server. */
-export function noStrays(snapshot: Snapshot | null): Answer | null {
-  const broken = snapshot?.problems.some(({ code }) => !['no-driver', 'no-gpu'].includes(code));
-  if (!snapshot || snapshot.stale || (broken && snapshot.devices.length === 0)) {
-    const silent = snapshot ? 'driver' : 'server';
-    const message = `Cannot tell whether there are strays, as the ${silent} is not answering.`;
-    return { status: 'refused', message };
-  }
-  if (idleStrays(snapshot).length > 0) return null;
-  const message = leftOut(snapshot).join('\n');
-  return message ? { status: 'refused', message } : { status: 'done', message: 'No strays.' };
-}
-
-export function toStopStrays(snapshot: Snapshot): Question {
-  const strays = idleStrays(snapshot);
+export function toStopStrays(snapshot: Snapshot, strays: Holder[]): Question {
   return {
     title: `Stop ${count(strays.length, 'stray')}?`,
     items: strays.map(stray => describe(stray, snapshot)),
-    consequences: [...new Set(strays.map(stray => stray.stray ?? '')), ...leftOut(snapshot)],
+    consequences: [...new Set(strays.map(stray => stray.stray ?? '')), ...snapshot.strays.left_out],
     accept: 'Stop',
   };
 }

@@ -1,7 +1,15 @@
 /** The JSON that the server sends, as a test checks. Sizes are in bytes, and null is unknown. */
 
 export type Ending = 'restart' | 'stop';
-export type Action = 'free' | 'limit' | 'why' | 'history' | 'park' | 'unpark' | Ending;
+/** The name of a command that has a route. */
+export type Action = string;
+
+/** A command that has an entry in each row's menu, and no view of its own. */
+export interface MenuCommand {
+  name: Action;
+  label: string;
+  changes: boolean;
+}
 
 export interface Device {
   index: number;
@@ -45,7 +53,7 @@ export interface Holder {
   note: string | null;
   limit: string | null;
   limit_problem: string | null;
-  unavailable: Partial<Record<Action, string>>;
+  unavailable: Record<Action, string>;
   detached_pids: number[];
   foreign: boolean;
   current: boolean;
@@ -62,8 +70,11 @@ export interface Holder {
 }
 
 export interface Remedy {
-  /** Lines to paste. */
+  /** The lines and the comment, to paste. */
   remedy: string;
+  lines: string[];
+  comment: string;
+  drops_traceback: boolean;
   loses: string;
   /** The same as a request, to this holder unless another is named. */
   button: {
@@ -76,6 +87,7 @@ export interface Remedy {
 export interface Cause extends Remedy {
   code: string;
   bytes: number;
+  summary: string;
   message: string;
 }
 
@@ -116,6 +128,10 @@ export interface Snapshot {
   problems: { code: string; message: string }[];
   devices: Device[];
   holders: Holder[];
+  protocol: number;
+  menu: MenuCommand[];
+  /** The ids that "Stop strays" would stop, or else why it has nothing to do. */
+  strays: { idle: string[]; left_out: string[]; obstacle: Answer | null };
 }
 
 export interface Part extends Remedy {
@@ -133,7 +149,17 @@ export interface Part extends Remedy {
   bytes: number;
   detail: string;
   role: 'weights' | 'gradients' | 'optimizer' | 'activations' | 'hooks' | null;
-  origin?: string | null;
+  origin: string | null;
+}
+
+/** The parts on a GPU, or those that are parked from it, as they are shown. */
+export interface Group {
+  in_ram: boolean;
+  bytes: number;
+  shares: { key: NonNullable<Part['role']> | Part['kind']; name: string; bytes: number }[];
+  rows: (Part & { facts: string })[];
+  smaller: string[];
+  smaller_bytes: number;
 }
 
 export interface Answer {
@@ -157,9 +183,11 @@ export interface Answer {
     ordinal: number | null;
     bytes: number | null;
     parts: Part[];
+    groups: Group[];
   }[];
   summary?: string;
   bytes?: number | null;
   states?: { name: string; state: string; reason: string }[];
+  in_effect?: boolean;
   warnings?: string[];
 }

@@ -4,7 +4,7 @@ import { render } from 'preact';
 import { Actions, type Host } from './actions';
 import { type Backend, restBackend } from './backend';
 import { CommBackend, type Model } from './comm';
-import { offeredOwnWay } from './page';
+import { offeredSessionEnder } from './page';
 import type { Question } from './questions';
 import { Store } from './store';
 import type { Snapshot } from './types';
@@ -51,13 +51,13 @@ function confirm(question: Question): Promise<boolean> {
   );
 }
 
-/** The server's store, provided that the server can see this widget's kernel. */
-async function serverStore(kernel: string | undefined): Promise<Store | null> {
+/** The server's store, provided that the server can see this widget's kernel, and has its protocol. */
+async function serverStore(protocol: number, kernel: string | undefined): Promise<Store | null> {
   const backend = pageBackend();
   if (!backend) return null;
   const store = new Store(backend);
   await store.refresh(true);
-  return store.snapshot?.holders.some(holder => holder.id === kernel) ? store : null;
+  return store.snapshot?.protocol === protocol && store.find(kernel ?? '') ? store : null;
 }
 
 /** Until a kernel has answered, this may be an exported page, where no button can work. */
@@ -69,7 +69,7 @@ function withoutButtons(snapshot: Snapshot): Snapshot {
 async function show({ model, el }: { model: Model; el: HTMLElement }): Promise<() => void> {
   const first = model.get('_snapshot');
   const own = first.holders.find(holder => holder.current)?.id;
-  const served = await serverStore(own);
+  const served = await serverStore(first.protocol, own);
   const comm: CommBackend = new CommBackend(model, () => void store.refresh());
   const store = served ?? new Store(comm, false);
   const pushed = (): void => store.accept(model.get('_snapshot'));
@@ -85,7 +85,7 @@ async function show({ model, el }: { model: Model; el: HTMLElement }): Promise<(
   const host: Host = {
     confirm,
     isCurrent: holder => (kernelId ? holder.kernel_id === kernelId : holder.id === own),
-    ownWay: offeredOwnWay(),
+    sessionEnder: offeredSessionEnder(),
   };
   el.classList.add('gpumem-widget');
   el.dataset.lmSuppressShortcuts = 'true'; // or typing a limit would run the notebook's shortcuts

@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { Actions } from '../src/actions';
 import { Store } from '../src/store';
-import type { Holder, Snapshot } from '../src/types';
+import type { Snapshot } from '../src/types';
 import { holder, snapshot } from './samples';
 
 function setUp(shown: Snapshot) {
@@ -10,6 +10,7 @@ function setUp(shown: Snapshot) {
   const sent: string[] = [];
   const store = new Store({
     snapshot: () => Promise.resolve(shown),
+    query: () => assert.fail('these buttons only act'),
     act: (id, action) => {
       sent.push(`${action} ${id}`);
       return Promise.resolve({ status: 'done', message: '', freed: sent.length === 1 ? 100 : 0 });
@@ -28,24 +29,18 @@ void test('a second click on Free keeps the outcome of the first', async () => {
   assert.equal(sent.length, 2);
 });
 
-void test('a bulk stop leaves out what works, and a kernel that is not known to be idle', async () => {
-  const stray = (id: string, changes: Partial<Holder>) =>
-    holder(id, { stray: 'evidence', actions: ['stop'], ...changes });
-  const { sent, actions } = setUp(
-    snapshot([
-      stray('idle', {}),
-      stray('busy', { state: 'busy' }),
-      stray('no agent', { state: null }),
-      stray('workers', { kind: 'process' }),
-      holder('alive', { actions: ['stop'] }),
-    ]),
-  );
+void test('a bulk stop ends the strays that the server calls idle, and no others', async () => {
+  const strays = { idle: ['a', 'c'], left_out: [], obstacle: null };
+  const holders = ['a', 'b', 'c'].map(id => holder(id, { stray: 'evidence', actions: ['stop'] }));
+  const { sent, actions } = setUp(snapshot(holders, { strays }));
   await actions.stopStrays();
-  assert.deepEqual(sent, ['stop idle', 'stop workers']);
+  assert.deepEqual(sent, ['stop a', 'stop c']);
 });
 
-void test('with a hung driver, it cannot tell whether there are strays', async () => {
-  const { store, actions } = setUp(snapshot([], { stale: true }));
+void test('with an obstacle, a bulk stop says so and ends nothing', async () => {
+  const obstacle = { status: 'refused', message: 'Cannot tell.' } as const;
+  const strays = { idle: ['a'], left_out: [], obstacle };
+  const { sent, store, actions } = setUp(snapshot([holder('a')], { strays }));
   await actions.stopStrays();
-  assert.match(store.announcement?.message ?? '', /^Cannot tell/);
+  assert.deepEqual([sent, store.announcement?.message], [[], 'Cannot tell.']);
 });

@@ -45,5 +45,6 @@ export function holder(id: string, changes: Partial<Holder> = {}): Holder {
 
 export function snapshot(holders: Holder[] = [], changes: Partial<Snapshot> = {}): Snapshot {
   const head = { schema: 1, time: 0, stale: false, age: 0, problems: [] };
-  return { ...head, devices: [device()], holders, ...changes };
+  const panel = { protocol: 0, menu: [], strays: { idle: [], left_out: [], obstacle: null } };
+  return { ...head, ...panel, devices: [device()], holders, ...changes };
 }

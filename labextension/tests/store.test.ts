@@ -16,6 +16,7 @@ function setUp(t: TestContext) {
       return failure ? Promise.reject(new BackendError(failure)) : Promise.resolve(snapshot());
     },
     act: () => assert.fail('a store takes no action'),
+    query: () => assert.fail('a store asks only for snapshots'),
   });
   const pass = async (seconds: number): Promise<void> => {
     for (let n = 0; n < seconds; n++) {

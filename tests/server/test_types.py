@@ -4,7 +4,6 @@ import json
 import subprocess
 import typing
 
-from jupyter_gpumem.commands import COMMANDS
 from jupyter_gpumem.core.messages import PartKind
 from jupyter_gpumem.monitor.snapshot import HolderKind, HolderState, Source
 from tests.machine.scenes import Place
@@ -14,7 +13,6 @@ from tests.support import ROOT, wait_for
 FRONT_END = ROOT / "labextension"
 TYPES = FRONT_END / "src" / "types"
 UNIONS = {
-    "Action": [name for name, command in COMMANDS.items() if command.permission],
     "Holder['kind']": typing.get_args(HolderKind),
     "NonNullable<Holder['state']>": typing.get_args(HolderState),
     "Use['source']": typing.get_args(Source),
@@ -45,7 +43,7 @@ def test_the_types_have_exactly_the_keys_and_values_that_are_sent(machine, serve
 
     # In an object literal, TypeScript rejects a key too many as well as one too few.
     lines = [
-        f"import type {{ Action, Answer, Holder, Part, Snapshot, Use }} from '{TYPES}';",
+        f"import type {{ Answer, Holder, Part, Snapshot, Use }} from '{TYPES}';",
         f"({json.dumps(snapshots, indent=1)}) satisfies Snapshot[];",
         f"({json.dumps(answers, indent=1)}) satisfies Answer[];",
         *(

@@ -96,7 +96,8 @@ def test_there_is_no_import_circle():
         names = (name if name in modules else name.rpartition(".")[0] for name in imports(path))
         return {modules[name] for name in names if name in modules}
 
-    graph = {path: imported(path) for path in SOURCES}
+    # The package's own file imports the rest only when it is used, and all may read its version.
+    graph = {path: imported(path) - {"__init__.py"} for path in SOURCES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
 
 
@@ -119,3 +120,11 @@ def test_importing_the_package_loads_nothing_else():
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert [name for name in loaded if name.startswith(PACKAGE)] == [PACKAGE]
     assert not {"IPython", "psutil", "pynvml"} & set(loaded)
+
+
+def test_the_architecture_lists_each_module_that_patches_another_library():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    patching = {path for path, text in SOURCES.items() if re.search(r"\bpatches\.\w+\(", text)}
+    assert len(patching) > 5
+    assert [path for path in patching if f"`{path}`" not in page] == []
+    assert {path for path, text in SOURCES.items() if "wraps(" in text} == {"core/patches.py"}

@@ -4,7 +4,7 @@ import pytest
 
 from jupyter_gpumem.monitor.snapshot import Holder
 from jupyter_gpumem.monitor.survey import Survey
-from jupyter_gpumem.policy import Access, Caller, offer
+from jupyter_gpumem.policy import Access, Caller, for_the_panel, offer
 
 KERNEL = Holder("kernel", "kernel", "a.ipynb", pids=(10,))
 JOB = Holder("job", "process", "train.py", pids=(20,))
@@ -18,12 +18,12 @@ def server(no_agent=None, **options):
     return Caller(lambda holder: access if holder.kind == "kernel" else None, **options)
 
 
-def offered(caller, commands=(*IN_KERNEL, "trim", "from-a-later-release")):
+def offered(caller, **more):
     survey = Survey(
         0.0,
         holders=(KERNEL, JOB, PROTECTED),
         refusals={"kernel": None, "job": None, "protected": "is a display server"},
-        statuses={10: {"commands": commands}},
+        **more,
     )
     kernel, job, protected = offer(survey, caller).holders
     assert (protected.actions, list(protected.unavailable)) == ((), ["stop"])
@@ -47,9 +47,30 @@ def test_actions(caller, on_the_kernel, on_the_job):
     assert (set(kernel.actions), set(job.actions)) == (on_the_kernel, on_the_job)
 
 
-def test_a_kernel_is_offered_only_the_commands_that_it_has():
-    kernel, _ = offered(server(), commands=["why"])
-    assert (set(kernel.actions), set(kernel.unavailable)) == (
-        {"why", "restart", "stop"},
-        ALL - {"why", "restart", "stop"},
-    )
+def test_a_kernel_with_another_protocol_keeps_restart_and_stop():
+    kernel, _ = offered(server(), mismatches={"kernel": "the reason"})
+    assert kernel.actions == ("restart", "stop")
+    assert kernel.unavailable == dict.fromkeys(IN_KERNEL, "the reason")
+
+
+def strays(*holders, **more):
+    return for_the_panel(Survey(0.0, holders=holders, **more))["strays"]
+
+
+def test_a_bulk_stop_leaves_out_what_works_and_a_kernel_that_is_not_known_to_be_idle():
+    def stray(name, kind="kernel", state=None):
+        return Holder(name, kind, name, state=state, stray="evidence", actions=("stop",))
+
+    busy, alive = stray("busy", state="busy"), KERNEL._replace(actions=("stop",))
+    found = strays(stray("idle", state="idle"), busy, stray("mute"), stray("job", "process"), alive)
+    assert found == {
+        "idle": ["idle", "job"],
+        "left_out": [
+            "busy is still working, and is left out.",
+            "mute may be running a cell, and is left out.",
+        ],
+        "obstacle": None,
+    }
+    assert strays(busy)["obstacle"] == {"status": "refused", "message": found["left_out"][0]}
+    assert strays(alive)["obstacle"] == {"status": "done", "message": "No strays."}
+    assert strays(stale=True)["obstacle"]["message"].startswith("Cannot tell")

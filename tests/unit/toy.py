@@ -5,7 +5,8 @@ import weakref
 
 from jupyter_gpumem.core import cuda
 from jupyter_gpumem.core.messages import device_key
-from jupyter_gpumem.frameworks.base import Block, Framework
+from jupyter_gpumem.frameworks.base import Framework
+from jupyter_gpumem.frameworks.capabilities.arrays import Block
 from jupyter_gpumem.machine.readings import (
     Device,
     DriverReading,

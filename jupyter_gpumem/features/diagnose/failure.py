@@ -128,10 +128,8 @@ def _facts(
             )
         inputs = context.shell.history_manager.input_hist_parsed
         for each in facts["suspects"]:
-            if each["code"] == "variables" and not each["label"].endswith(")"):
-                each["since"] = since(
-                    paths.head(each["label"]), each["bytes"], record.cells, inputs
-                )
+            if each["code"] == "variables" and each["variable"]:
+                each["since"] = since(each["variable"], each["bytes"], record.cells, inputs)
     return facts
 
 
@@ -223,14 +221,14 @@ class _Sorter:
         root = holding.root
         if holding.bytes < MIB or len(self._facts["suspects"]) >= _MOST_SUSPECTS:
             return
-        if holding.label == elsewhere.UNINSPECTED:  # nothing is known of it, so nothing is advised
+        if root.tag == "uninspected":  # nothing is known of it, so nothing is advised
             return
         codes: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
         label = holding.label
-        if label == elsewhere.UNSEARCHED:  # as a rule it is garbage, which takes longer to prove
+        if root.tag == "unsearched":  # as a rule it is garbage, which takes longer to prove
             label = "objects that no variable reaches"
             advice = "If they stay, `%gpumem why` has the time to find their holder."
-        elif label == models.FORGOTTEN_LABEL:
+        elif root.tag == "forgotten models":
             advice = _EACH_PASS
         elif holding.role == "hooks":
             advice = "The hooks will store more until they are removed."
@@ -240,13 +238,27 @@ class _Sorter:
             holding.bytes,
             self._holdings.steps(holding),
             advice,
+            paths.head(root.path) if root.path and holding.label == root.label else "",
         )
 
     def _add(
-        self, code: CauseCode, label: str, size: int, steps: list[Step] | None, advice: str = ""
+        self,
+        code: CauseCode,
+        label: str,
+        size: int,
+        steps: list[Step] | None,
+        advice: str = "",
+        variable: str = "",
     ) -> None:
         suspect = Suspect(
-            code=code, label=label, bytes=size, steps=steps, advice=advice, line="", since=""
+            code=code,
+            label=label,
+            variable=variable,
+            bytes=size,
+            steps=steps,
+            advice=advice,
+            line="",
+            since="",
         )
         self._facts["suspects"].append(suspect)
 
@@ -255,7 +267,14 @@ class _Sorter:
     ) -> Iterator[Suspect]:
         """What is held and not in use: the failed framework's fragments, and the others' pools."""
         blank = Suspect(
-            code="own-pool", label="", bytes=0, steps=None, advice="", line="", since=""
+            code="own-pool",
+            label="",
+            variable="",
+            bytes=0,
+            steps=None,
+            advice="",
+            line="",
+            since="",
         )
         for framework, counters in allocators.items():
             if framework is not failed and framework.keeps_pool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...core.messages import Cause, Facts
+from ...core.remedies import quoted
 from ...core.sizes import MIB, format_bytes
 from ...core.text import printable
 
@@ -14,14 +15,12 @@ def hint(facts: Facts, causes: list[Cause]) -> str:
     lines = lines or [
         "the cause is not clear. `%gpumem why` shows this kernel, and `%gpumem` the rest."
     ]
-    # Every `free` drops the traceback, and so does a restart.
-    dropped = causes and any(
-        word in causes[0]["message"] for word in ("%gpumem free", "Restart, and")
-    )
-    if causes and causes[0]["code"] == "too-large" and facts["leftovers"]:
-        command = causes[0]["remedy"].partition("  #")[0].replace("\n", "`, then `")
-        lines.append(f"run `{command}` before the retry: this step's tensors are still held.")
-    elif facts["pinned"] >= MIB and not dropped:
+    is_too_large = bool(causes) and causes[0]["code"] == "too-large"  # its advice names no line
+    if is_too_large and facts["leftovers"]:
+        lines.append(
+            f"run {quoted(causes[0])} before the retry: this step's tensors are still held."
+        )
+    elif facts["pinned"] >= MIB and (is_too_large or not (causes and causes[0]["drops_traceback"])):
         size = format_bytes(facts["pinned"])
         lines.append(f"run `%gpumem free` before the retry: this error's traceback holds {size}.")
     return "\n".join(printable(f"gpumem: {line}") for line in lines)

@@ -15,11 +15,11 @@ _NOUNS = {"optimizer": "optimizer state", "other": "other tensors", "hooks": "ho
 _MODEL = ("weights", "gradients", "optimizer")
 _REMADE = ("[gradients]", "[activations]")
 GROWTH = "%gpumem growth on"
-_INSTEAD = "first, in place of any line that sets a limit."
 
 
-def cause(code: CauseCode, size: float, message: str, remedy: Remedy) -> Cause:
-    return Cause(code=code, bytes=int(size), message=message, **remedy)
+def cause(code: CauseCode, size: float, summary: str, advice: str, remedy: Remedy) -> Cause:
+    message = f"{summary}. {advice}".strip()
+    return Cause(code=code, bytes=int(size), summary=summary, message=message, **remedy)
 
 
 def step_bytes(situation: Situation) -> int:
@@ -45,18 +45,18 @@ def too_large(situation: Situation) -> Cause:
         advice = "Try a smaller batch, or no_grad if you are not training."
     if model > 2 * (step + situation.requested):
         advice = "A smaller batch will not be enough: try a smaller model, lower precision or LoRA."
-        message = f"the model does not fit: {rest}, and more was needed."
+        message = f"the model does not fit: {rest}, and more was needed"
     elif step > situation.requested:
         kind = "activations" if made.get("activations") else "its own tensors"
-        message = f"this step does not fit: {kind} {format_bytes(step)} and growing{beside}."
+        message = f"this step does not fit: {kind} {format_bytes(step)} and growing{beside}"
     elif situation.requested:
         whole = ", more than the whole GPU" if situation.requested > situation.total else ""
-        message = f"{format_bytes(situation.requested)} was asked for at once{whole or beside}."
+        message = f"{format_bytes(situation.requested)} was asked for at once{whole or beside}"
     else:
-        message = f"this step does not fit{beside}."
+        message = f"this step does not fit{beside}"
     steps = [remedies.step("", "%debug for this error"), *facts["leftovers"]]
     remedy = remedies.from_steps(steps, "then retry with less")
-    return cause("too-large", step or situation.requested, f"{message} {advice}", remedy)
+    return cause("too-large", step or situation.requested, message, advice, remedy)
 
 
 def suspects(situation: Situation) -> Iterator[Cause]:
@@ -107,25 +107,19 @@ def _held(code: CauseCode, found: list[Suspect], situation: Situation) -> Cause:
     remedy = remedies.from_steps(step for each in chosen for step in each["steps"] or ())
     shown = chosen or found
     size = format_bytes(sum(each["bytes"] for each in shown))
-    since = (f" (since {each['since']})" if each.get("since") else "" for each in shown)
+    since = (f" (since {each['since']})" if each["since"] else "" for each in shown)
     names = listed([each["label"] + cell for each, cell in zip(shown, since, strict=True)], most=3)
     advice = "".join(f" {text}" for text in dict.fromkeys(each["advice"] for each in shown) if text)
     if not chosen:
-        return cause(
-            code,
-            total,
-            f"{size} is held by {names}, which `%gpumem free` cannot release.",
-            remedies.none(),
-        )
+        summary = f"{size} is held by {names}, which `%gpumem free` cannot release"
+        return cause(code, total, summary, "", remedies.make())
     if code == "earlier-error":
-        message = (
-            f"an earlier error's traceback still holds {size}. Run {typed(remedy)}, and then the "
-            "same call again."
-        )
+        summary = f"an earlier error's traceback still holds {size}"
+        advice = f"Run {typed(remedy)}, and then the same call again."
     else:
         unused = "" if advice or code == "library" else ", which this call does not use"
-        message = f"{size} is held by {names}{unused}. Run {typed(remedy)}.{advice}"
-    return cause(code, total, message, remedy)
+        summary, advice = f"{size} is held by {names}{unused}", f"Run {typed(remedy)}.{advice}"
+    return cause(code, total, summary, advice, remedy)
 
 
 def _fragmentation(found: Suspect) -> Cause:
@@ -134,24 +128,23 @@ def _fragmentation(found: Suspect) -> Cause:
     )
     prevent = f"restart and run `{found['line']}` first"
     if found["steps"] is None:
-        return cause(
-            "fragmentation",
-            found["bytes"],
-            f"{start}. To prevent it, {prevent}.",
-            remedies.after_restart(found["line"]),
-        )
-    remedy = remedies.from_steps(found["steps"])
-    message = f"{start}, pinned by {found['label']}. Run {typed(remedy)}; to prevent it, {prevent}."
-    return cause("fragmentation", found["bytes"], message, remedy)
+        remedy, advice = remedies.after_restart(found["line"]), f"To prevent it, {prevent}."
+    else:
+        remedy, start = remedies.from_steps(found["steps"]), f"{start}, pinned by {found['label']}"
+        advice = f"Run {typed(remedy)}; to prevent it, {prevent}."
+    return cause("fragmentation", found["bytes"], start, advice, remedy)
 
 
 def _pool(found: list[Suspect]) -> Cause:
     size, names = sum(each["bytes"] for each in found), listed([each["label"] for each in found])
-    message = (
-        f"{names} in this kernel keeps {format_bytes(size)} that it does not use. Restart, and "
-        f"run `{GROWTH}` first."
-    )
-    return cause("own-pool", size, message, remedies.after_restart(f"{GROWTH}  # after a restart"))
+    summary = f"{names} in this kernel keeps {format_bytes(size)} that it does not use"
+    remedy = remedies.after_restart(GROWTH, "after a restart")
+    return cause("own-pool", size, summary, f"Restart, and run `{GROWTH}` first.", remedy)
+
+
+def _in_a_new_kernel(code: CauseCode, room: int, summary: str, line: str) -> Cause:
+    advice = f"Restart, and run `{line}` first, in place of any line that sets a limit."
+    return cause(code, room, summary, advice, remedies.after_restart(line, "after a restart"))
 
 
 def cap(situation: Situation, *, room: int) -> Cause:
@@ -165,19 +158,10 @@ def cap(situation: Situation, *, room: int) -> Cause:
         share = f" of {format_bytes(facts['cap'])}" if facts["cap"] else ""
         line = facts["uncap"]
         if fixed:
-            message = (
-                f"{title} stopped at its own share{share}, and {free}. Restart, and run `{line}` "
-                f"{_INSTEAD}"
-            )
-            return cause(
-                "own-pool", room, message, remedies.after_restart(f"{line}  # after a restart")
-            )
-        return cause(
-            "own-limit",
-            room,
-            f"{title} has a cap{share} that gpumem did not set, and {free}. Run `{line}`.",
-            remedies.none(line),
-        )
+            summary = f"{title} stopped at its own share{share}, and {free}"
+            return _in_a_new_kernel("own-pool", room, summary, line)
+        summary = f"{title} has a cap{share} that gpumem did not set, and {free}"
+        return cause("own-limit", room, summary, f"Run `{line}`.", remedies.make(line))
     most = min(situation.reserved + room, situation.total)
     open_ended = situation.is_mid_step or fixed or any(each["advice"] for each in facts["suspects"])
     wanted = (
@@ -191,15 +175,8 @@ def cap(situation: Situation, *, room: int) -> Cause:
         else f"{int(wanted / MIB)}MB"
     )
     line = f"%gpumem limit {limit}"
-    message = f"your own limit of {format_bytes(facts['cap'])} was reached, and {free}. "
+    summary = f"your own limit of {format_bytes(facts['cap'])} was reached, and {free}"
     if fixed:
-        return cause(
-            "own-limit",
-            room,
-            f"{message}Restart, and run `{line}` {_INSTEAD}",
-            remedies.after_restart(f"{line}  # after a restart"),
-        )
+        return _in_a_new_kernel("own-limit", room, summary, line)
     button = Button(command="limit", holder=None, body={"limit": limit})
-    return cause(
-        "own-limit", room, f"{message}Run `{line}`.", Remedy(remedy=line, loses="", button=button)
-    )
+    return cause("own-limit", room, summary, f"Run `{line}`.", remedies.make(line, button=button))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...core import remedies
-from ...core.messages import Button, Cause, Gpu, Remedy
+from ...core.messages import Button, Cause, Gpu
 from ...core.remedies import listed
 from ...core.sizes import format_bytes
 from ...core.text import format_duration
@@ -24,15 +24,13 @@ class Neighbours(NamedTuple):
 
 
 def causes(situation: Situation, gpu: Gpu, neighbours: Neighbours) -> Iterator[Cause]:
-    if workers := gpu.get("workers"):
+    if workers := gpu["workers"]:
         names = listed([f"{each['name']} (pid {each['pid']})" for each in workers], most=3)
         line = f"%gpumem kill {' '.join(str(each['pid']) for each in workers)}"
         size = sum(each["bytes"] for each in workers)
-        message = (
-            f"this kernel's child processes hold {format_bytes(size)}: {names}. Close their pool, "
-            f"or run `{line}`."
-        )
-        yield cause("children", size, message, Remedy(remedy=line, loses="their work", button=None))
+        summary = f"this kernel's child processes hold {format_bytes(size)}: {names}"
+        remedy = remedies.make(line, loses="their work")
+        yield cause("children", size, summary, f"Close their pool, or run `{line}`.", remedy)
     uses = [(each, use) for each in neighbours.holders if (use := each.devices.get(gpu["uuid"]))]
     for holder, use in uses:
         if use.bytes:
@@ -43,21 +41,14 @@ def causes(situation: Situation, gpu: Gpu, neighbours: Neighbours) -> Iterator[C
         if suspects:
             names = listed([f"{each.name} (pid {each.pids[0]})" for each in suspects], most=2)
             where = f"It may be held by {names}; if that is finished, `%gpumem kill` its pid."
-        yield cause(
-            "unseen",
-            size,
-            f"{format_bytes(size)} is held by processes that cannot be seen from here. {where}",
-            remedies.none(),
-        )
+        summary = f"{format_bytes(size)} is held by processes that cannot be seen from here"
+        yield cause("unseen", size, summary, where, remedies.make())
     returned = (gpu["free"] or 0) - (situation.free or 0) - situation.facts["released_since"]
     if returned > 4 * SLACK:
-        yield cause(
-            "others",
-            returned,
-            f"something else held {format_bytes(returned)} at that moment, and has let go of it. "
-            "Retry.",
-            remedies.from_steps([]),
+        summary = (
+            f"something else held {format_bytes(returned)} at that moment, and has let go of it"
         )
+        yield cause("others", returned, summary, "Retry.", remedies.from_steps([]))
 
 
 def _neighbour(
@@ -74,7 +65,9 @@ def _neighbour(
         else ""
     )
     if holder.foreign:
-        return cause("others", size, f"{holds}, and only its owner can stop it.", remedies.none())
+        return cause(
+            "others", size, f"{holds}, and only its owner can stop it", "", remedies.make()
+        )
     stop = Button(command="stop", holder=holder.id, body={})
     if holder.stray and (holder.kind == "process" or holder.state == "idle"):
         holds = (
@@ -82,45 +75,33 @@ def _neighbour(
             if holder.kind == "kernel"
             else f"workers left by a dead job hold {format_bytes(size)}"
         )
-        remedy = Remedy(
-            remedy="%gpumem kill --strays", loses="what they had not saved", button=stop
+        remedy = remedies.make(
+            "%gpumem kill --strays", loses="what they had not saved", button=stop
         )
-        return cause("strays", size, f"{holds}. Run `{remedy['remedy']}`.{then}", remedy)
+        return cause("strays", size, holds, f"Run {remedies.quoted(remedy)}.{then}", remedy)
     unused = size - CONTEXT - (use.allocated or 0) if pool else use.cached or 0
     if use.allocated is not None and unused >= max(
         situation.gpu_lacked + SLACK, size / 2 if situation.is_mid_step else 0
     ):
         if pool:
-            message = (
-                f"{holds}, of which {format_bytes(unused)} is {pool}'s unused pool. Restart that "
-                f"notebook, and run `{GROWTH}` there first."
-            )
-            return cause(
-                "others",
-                size,
-                message + then,
-                remedies.after_restart(f"{GROWTH}  # in that notebook, after a restart", holder.id),
-            )
-        free = Button(command="free", holder=holder.id, body={})
-        message = (
-            f"{holds}, of which {format_bytes(unused)} is only cached. Press Free on its row, or "
-            "run `%gpumem free` there."
-        )
-        return cause(
-            "others",
-            size,
-            message + then,
-            Remedy(remedy="%gpumem free  # in that notebook", loses="", button=free),
-        )
+            summary = f"{holds}, of which {format_bytes(unused)} is {pool}'s unused pool"
+            advice = f"Restart that notebook, and run `{GROWTH}` there first.{then}"
+            remedy = remedies.after_restart(GROWTH, "in that notebook, after a restart", holder.id)
+        else:
+            summary = f"{holds}, of which {format_bytes(unused)} is only cached"
+            advice = f"Press Free on its row, or run `%gpumem free` there.{then}"
+            free = Button(command="free", holder=holder.id, body={})
+            remedy = remedies.make("%gpumem free", comment="in that notebook", button=free)
+        return cause("others", size, summary, advice, remedy)
     tensors = (use.allocated or 0) + (use.cached or 0)
     if holder.id in neighbours.parkable and tensors >= max(situation.gpu_lacked, size / 2):
         park = Button(command="park", holder=holder.id, body={})
-        message = (
-            f"{holds}. Press Park on its row, or run `%gpumem park` there: its tensors then wait "
+        advice = (
+            "Press Park on its row, or run `%gpumem park` there: its tensors then wait "
             "in RAM, and nothing is lost."
         )
-        remedy = Remedy(remedy="%gpumem park  # in that notebook", loses="", button=park)
-        return cause("others", size, message + then, remedy)
+        remedy = remedies.make("%gpumem park", comment="in that notebook", button=park)
+        return cause("others", size, holds, advice + then, remedy)
     line, is_kernel = f"%gpumem kill {holder.pids[0]}", holder.kind == "kernel"
     look = (
         "See what it can spare with `%gpumem why` there, or stop it"
@@ -131,8 +112,9 @@ def _neighbour(
     return cause(
         "strays" if holder.stray else "others",
         size,
-        f"{holds}. {look} with `{line}`.{then}",
-        Remedy(remedy=line, loses=loses, button=stop),
+        holds,
+        f"{look} with `{line}`.{then}",
+        remedies.make(line, loses=loses, button=stop),
     )
 
 
@@ -165,10 +147,8 @@ def wrong_gpu(situation: Situation, gpu: Gpu) -> Cause | None:
         )
     if best in situation.visible:
         message += f"; here it is cuda:{situation.visible.index(best)}"
-    message += f". Restart, and run `{line}` first."
-    return cause(
-        "wrong-gpu",
-        best["free"] or 0,
-        message,
-        remedies.after_restart(f"{line}  # after a restart"),
+    advice, remedy = (
+        f"Restart, and run `{line}` first.",
+        remedies.after_restart(line, "after a restart"),
     )
+    return cause("wrong-gpu", best["free"] or 0, message, advice, remedy)

@@ -60,13 +60,15 @@ def _decisive(candidates: list[Cause], situation: Situation) -> list[Cause]:
         return alone
     for count in range(2, len(candidates) + 1):
         if sum(each["bytes"] for each in candidates[:count]) >= situation.lacked:
-            return [
-                Cause(
-                    **{**each, "message": f"{'in part' if n == 0 else 'also'}, {each['message']}"}
-                )
-                for n, each in enumerate(candidates[:count])
-            ]
+            return [_prefixed("also" if n else "in part", candidates[n]) for n in range(count)]
     return []
+
+
+def _prefixed(word: str, cause: Cause) -> Cause:
+    return cause | {
+        "summary": f"{word}, {cause['summary']}",
+        "message": f"{word}, {cause['message']}",
+    }
 
 
 def _last_resort(situation: Situation) -> list[Cause]:

@@ -13,7 +13,7 @@ from ...core.remedies import listed
 from ...core.shell import Shell
 from ...core.sizes import MIB, format_bytes
 from ...frameworks.base import Framework
-from ...memory import elsewhere, removal, retained
+from ...memory import removal, retained
 from ...memory.errors import out_of_memory
 from ...memory.meter import Kept, Meter, ReleaseData
 from ...memory.offers import Offers
@@ -121,9 +121,7 @@ def _alone(search: Search) -> list[Root]:
     }
     kept = (root for root in search.roots if root.kind in ("output", "traceback"))
     return [
-        root
-        for root in kept
-        if not named.issuperset(root.blocks) and root.label != elsewhere.EARLIER_ERRORS
+        root for root in kept if not named.issuperset(root.blocks) and root.tag != "earlier errors"
     ]
 
 

@@ -92,7 +92,7 @@ def _examine(context: Context, cell: CellRecord, streak: _Streak) -> Leak | None
         message += f" What grows is {names}."
     if has_graph:
         message += " It keeps autograd graphs alive: store .item() or .detach() instead."
-    remedy = remedies.from_steps(steps) if steps else remedies.none("%gpumem why")
+    remedy = remedies.from_steps(steps) if steps else remedies.make("%gpumem why")
     advice = f"To release it, run {remedies.typed(remedy)}." if steps else "See `%gpumem why`."
     return Leak(
         time=cell["ended"],

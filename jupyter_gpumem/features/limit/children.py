@@ -39,10 +39,10 @@ def export(limit: Limit | None) -> None:
         _guard()
         assign(_PATH, path)
     elif _SITE in path:
-        assign(_PATH, os.pathsep.join(_theirs(path)) or None)
+        assign(_PATH, os.pathsep.join(_other_entries(path)) or None)
 
 
-def _theirs(path: str) -> list[str]:
+def _other_entries(path: str) -> list[str]:
     return [each for each in path.split(os.pathsep) if each != _SITE] if path else []
 
 
@@ -60,7 +60,7 @@ def _is_guarded(environ: Any, name: object) -> bool:
 
 def _set_variable(original: Callable[..., None], environ: Any, name: Any, value: Any) -> None:
     if _is_guarded(environ, name) and isinstance(value, str):
-        value = os.pathsep.join([_SITE, *_theirs(value)])
+        value = os.pathsep.join([_SITE, *_other_entries(value)])
     original(environ, name, value)
 
 

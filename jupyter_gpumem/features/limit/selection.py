@@ -86,7 +86,7 @@ class Selection:
         unnamed = cuda.devices() and not current
         summary = f"This kernel uses {_UNNAMED if unnamed else _describe(current)}."
         if word == "off":
-            unchanged = self._visible.theirs() == os.environ.get(VISIBLE)
+            unchanged = self._visible.users_value() == os.environ.get(VISIBLE)
         else:
             unchanged = chosen is None or (chosen == current and not unnamed)
         if unchanged:
@@ -149,7 +149,7 @@ class Selection:
 
     def _by_cudas_number(self, ordinal: int, gpus: list[Gpu]) -> list[Gpu]:
         """As CUDA numbers them, or would without our choice, so that the line can be run again."""
-        is_chosen = self._visible.theirs() != os.environ.get(VISIBLE)
+        is_chosen = self._visible.users_value() != os.environ.get(VISIBLE)
         ordered = visible(gpus) if cuda.started() and not is_chosen else self._ask_cuda(gpus)
         return ordered[ordinal : ordinal + 1]
 

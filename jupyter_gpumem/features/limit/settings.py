@@ -10,7 +10,8 @@ from ...core.environment import Override
 from ...core.messages import Gpu, by_key
 from ...core.sizes import MIB, Limit, format_bytes, parse_limit
 from ...frameworks import PREALLOCATING, counters_on, create, growth_environment
-from ...frameworks.base import Framework, Wanted
+from ...frameworks.base import Framework
+from ...frameworks.capabilities.limiting import Wanted
 from ...frameworks.fixed import FixedAtStart
 from ...runtime.context import Context
 from . import children as child_processes
@@ -91,7 +92,7 @@ class Settings:
     def _apply(self) -> None:
         for variable, value in self._growth_variables:
             # The user's own variable gives way to `growth on`, but not to growth that is implied.
-            ours = self.grows and (self._growth or variable.theirs() is None)
+            ours = self.grows and (self._growth or variable.users_value() is None)
             variable.set(value if ours else None)
         for framework in self._frameworks:
             framework.configure(Wanted(self.limit, self.grows, self._totals))

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from ...core.progress import Progress
 from ...core.sizes import MIB, format_bytes
+from ...frameworks import Mover, Slot
 from ...frameworks.base import Framework
-from ...frameworks.torch.move import Mover, Slot
 from . import ram
 
 _CHUNK = 64 * MIB  # an interrupt and the progress line wait for one copy

@@ -16,6 +16,7 @@ from ...monitor.monitor import Monitor
 from ...monitor.snapshot import Holder
 from ...monitor.survey import Survey
 from .stopping import RefusedError, Target, bulk_refusal, stop, target_of, watch
+from .strays import UNKNOWN, are_known
 
 
 def magic(local: Local, *, pids: Sequence[int], yes: bool, **options: bool) -> None:
@@ -95,9 +96,8 @@ def kill(
 
 def _strays(monitor: Monitor, say: Callable[[str], None]) -> tuple[Survey, list[Target]]:
     survey, targets = watch(monitor), []
-    faults = {problem.code for problem in survey.problems} - {"no-driver", "no-gpu"}
-    if survey.stale or (faults and not survey.devices):
-        raise RefusedError("cannot tell whether there are strays, as the driver is not answering")
+    if not are_known(survey):
+        raise RefusedError(UNKNOWN)
     for holder in survey.holders:
         if holder.stray or any(use.source == "unattributed" for use in holder.devices.values()):
             try:

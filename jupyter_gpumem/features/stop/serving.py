@@ -33,7 +33,7 @@ async def stop(server: Server, holder: Holder, pids: Sequence[int], *, bulk: boo
     if bulk:
         raise stopping.RefusedError("a kernel of this server is never a stray")
     await server.shut_down(holder)
-    return await _account(server, f"Shut down {holder.name}.", holder, before)
+    return await account(server, "stop", holder, before)
 
 
 async def restart(server: Server, holder: Holder, pids: Sequence[int]) -> Answer:
@@ -43,10 +43,12 @@ async def restart(server: Server, holder: Holder, pids: Sequence[int]) -> Answer
         await server.restart(holder)
     except Exception as error:  # its environment may have been removed since it started
         return refused(f"{holder.name} did not restart: {error}")
-    return await _account(server, f"Restarted {holder.name}.", holder, before)
+    return await account(server, "restart", holder, before)
 
 
-async def _account(server: Server, done: str, holder: Holder, before: Survey) -> Answer:
+async def account(server: Server, action: str, holder: Holder, before: Survey) -> Answer:
+    """What came back from a kernel that has been stopped or restarted."""
+    done = f"{'Restarted' if action == 'restart' else 'Shut down'} {holder.name}."
     pids = set(holder.pids)
     after, freed = await asyncio.to_thread(stopping.settle, server.monitor, before, pids)
     sentences = [done, *([stopping.describe_return(freed)] if holder.devices else [])]

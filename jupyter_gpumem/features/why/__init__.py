@@ -17,6 +17,7 @@ COMMANDS = (
         (Value("name", "a variable or a path", "NAME", check=_check_text, completes="variables"),),
         run=parts.explain,
         show=result.explanation,
+        summarize=result.summarize,
         permission="execute",
         changes=False,
         with_causes=True,

@@ -9,13 +9,15 @@ from ...core.messages import Gpu, PartKind, Remedy, Role, by_key, combined
 from ...core.remedies import listed, step
 from ...core.sizes import MIB, format_bytes
 from ...frameworks import counters_on
-from ...frameworks.base import Framework, in_ram
+from ...frameworks.base import Framework
+from ...frameworks.capabilities.arrays import in_ram
 from ...memory import elsewhere, fragments, paths, retained
 from ...memory.holdings import Holding, Holdings
 from ...memory.search import Search, search_session, searching
 from ...runtime.context import Context
 from ..park.parked import ParkedStorages
-from .result import BreakdownData, ExplanationData, PartData
+from .grouping import PartData
+from .result import BreakdownData, ExplanationData
 
 _MOST_ROWS = 12  # of each kind
 _PLURALS: dict[PartKind, str] = {
@@ -25,7 +27,7 @@ _PLURALS: dict[PartKind, str] = {
     "output": "outputs",
     "unreachable": "other parts",
 }
-_RESTART = Remedy(remedy="only a restart", loses="all variables", button=None)
+_RESTART = remedies.make(comment="only a restart", loses="all variables")
 _GROWTH = "%gpumem growth on  # after a restart, before the first import"
 _ELSEWHERE_SECONDS = 1.0
 _MANY_BLOCKS = 2000
@@ -137,7 +139,7 @@ def _below(holdings: Holdings, ordinal: int, focus: str | None) -> list[Holding]
 
 def _parked(holdings: Holdings, ordinal: int, focus: str | None, total: int) -> list[PartData]:
     """These are in RAM, so they do not count towards the driver's figure."""
-    found, remedy = _below(holdings, in_ram(ordinal), focus), remedies.none("%gpumem unpark")
+    found, remedy = _below(holdings, in_ram(ordinal), focus), remedies.make("%gpumem unpark")
     parts = [
         _part("parked", each.label, each.bytes, "", remedy, each.role)
         for each in found[:_MOST_ROWS]
@@ -159,14 +161,14 @@ def _found(context: Context, holdings: Holdings, ordinal: int, focus: str | None
             size = sum(each.bytes for each in rest)
             whole = size >= MIB and (len(rest) <= 40 or kind == "output")
             steps = [s for each in rest for s in holdings.steps(each) or ()] if whole else []
-            remedy = remedies.from_steps(steps) if whole else remedies.none()
+            remedy = remedies.from_steps(steps) if whole else remedies.make()
             label = f"{len(rest):,} smaller {plural if len(rest) > 1 else kind}"
             parts.append(_part(kind, label, size, "", remedy))
     return parts
 
 
 def _describe(context: Context, holdings: Holdings, holding: Holding) -> PartData:
-    if holding.label == elsewhere.UNINSPECTED:
+    if holding.root.tag == "uninspected":
         return _uninspected(holding.bytes, holdings.search)
     root, steps, label = holding.root, holdings.steps(holding), holding.label
     details = [f"in {len(holding.blocks):,} tensors"] if len(holding.blocks) > 1 else []
@@ -187,8 +189,8 @@ def _describe(context: Context, holdings: Holdings, holding: Holding) -> PartDat
     ):
         return _part("unreachable", "held by compiled code", holding.bytes, "", _RESTART)
     if steps is None:
-        is_thread = label.startswith("thread ")
-        remedy = remedies.none("# it goes when that thread ends") if is_thread else _RESTART
+        is_thread = root.tag == "thread"
+        remedy = remedies.make(comment="it goes when that thread ends") if is_thread else _RESTART
     else:
         remedy = remedies.from_steps(steps, comment)
     part = _part(root.kind, label, holding.bytes, "; ".join(details), remedy, holding.role)
@@ -232,7 +234,7 @@ def _balance(
 
 def _uninspected(size: int, search: Search) -> PartData:
     detail = "; ".join(search.walker.uninspected)
-    return _part("unreachable", elsewhere.UNINSPECTED, size, detail, remedies.none())
+    return _part("unreachable", elsewhere.UNINSPECTED, size, detail, remedies.make())
 
 
 def _remainder(size: int, search: Search, *, traced: bool = False) -> PartData:
@@ -241,7 +243,7 @@ def _remainder(size: int, search: Search, *, traced: bool = False) -> PartData:
         return _uninspected(size, search)
     if search.skipped:
         detail = f"most likely in {listed(search.skipped, most=3)}"
-        return _part("unreachable", elsewhere.UNSEARCHED, size, detail, remedies.none())
+        return _part("unreachable", elsewhere.UNSEARCHED, size, detail, remedies.make())
     if elsewhere.is_frozen() and size >= FROZEN_BYTES:
         detail = "frozen objects are never collected, even once nothing reaches them"
         return _part("library", FROZEN_LABEL, size, detail, remedies.from_steps([UNFREEZE]))
@@ -264,20 +266,18 @@ def _cache(
     yield _part("cache", f"{title}'s cache", cached - stranded, "", remedies.from_steps([]))
     detail = f"{title} can reuse it, but gives back only whole segments"
     if stranded < max(_FRAGMENTED_BYTES, in_use / 4):  # as in any healthy session
-        remedy = remedies.none("# it goes with the tensors beside it")
+        remedy = remedies.make(comment="it goes with the tensors beside it")
     elif (pins := fragments.pins(framework, device, holdings)).pinned > stranded / 2:
         detail = f"fragmentation: pinned by {pins.text}; {detail}"
         remedy = remedies.from_steps(pins.steps)
     else:
-        remedy = remedies.after_restart(f"{framework.defragment}  # after a restart")
+        remedy = remedies.after_restart(framework.defragment, "after a restart")
     yield _part("cache", f"{title}'s cache, between live tensors", stranded, detail, remedy)
 
 
 def _children(gpu: Gpu) -> Iterator[PartData]:
     for each in gpu["workers"]:
-        remedy = Remedy(
-            remedy=f"%gpumem kill {each['pid']}", loses="that process's work", button=None
-        )
+        remedy = remedies.make(f"%gpumem kill {each['pid']}", loses="that process's work")
         yield _part(
             "children",
             f"{each['name']} (pid {each['pid']})",

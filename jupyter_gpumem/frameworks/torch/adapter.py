@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import itertools
 import os
@@ -13,11 +12,15 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from ...core import cuda, faults
+from ...core import cuda, faults, patches
 from ...core.introspect import error_text, failed_call, inherited
 from ...core.messages import Counters, Resource, State
 from ...core.sizes import format_bytes
-from ..base import Block, Build, Figures, Framework, Segment, first_match, release_of, size_in
+from ..base import Framework
+from ..capabilities.allocator import Segment
+from ..capabilities.arrays import Block
+from ..capabilities.errors import Figures, size_in
+from ..capabilities.installation import Build, first_match, release_of
 from . import autograd, tensors
 from .pools import CustomPools
 from .tracing import TorchTracer
@@ -25,6 +28,7 @@ from .tracing import TorchTracer
 _NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
 _PINNING = r"pin_memory|cudaHostRegister|(?s:cpu.*non_blocking *= *True)"
 # By the first release that is free of it.
+_SETTER = "set_per_process_memory_fraction"
 _LIMITATIONS = {
     (2, 4): "it is older than the oldest tested release, 2.4, and `trace` does not work",
     (2, 6): "a limit replaces a fraction that you set before gpumem was loaded",
@@ -45,7 +49,7 @@ class PyTorch(Framework):
 
     def __init__(self) -> None:
         super().__init__()
-        self._theirs: dict[int, float] = {}  # by ordinal: the fraction that the user chose
+        self._chosen: dict[int, float] = {}  # by ordinal: the fraction that the user chose
         self._current: dict[int, float] = {}  # and the one that we last left in force
         self._late = False
         self._makes_contexts = False
@@ -91,27 +95,24 @@ class PyTorch(Framework):
 
     def _hook(self) -> None:
         gpu = self.module.cuda
-        self._set_fraction = gpu.set_per_process_memory_fraction
         # These make a GPU current, and so create a context on it, to set its fraction.
         release = release_of(self.module.__version__)
         self._makes_contexts = release < (2, 10) or self._backend() == "cudaMallocAsync"
-
-        @functools.wraps(self._set_fraction)
-        def set_fraction(fraction: float, device: Any = None) -> None:
-            self._set_fraction(fraction, device)
-            with self._guarded():
-                index = device if isinstance(device, int) else None
-                if index is None and device is not None:
-                    index = self.module.device(device).index
-                ordinal = gpu.current_device() if index is None else index
-                self._theirs[ordinal] = self._current[ordinal] = fraction
-                self._set_fractions()
-
-        gpu.set_per_process_memory_fraction = set_fraction
-        gpu.memory.set_per_process_memory_fraction = set_fraction
+        self._set_fraction = patches.wrap(gpu, _SETTER, self._notice_fraction)
+        patches.replace(gpu.memory, _SETTER, getattr(gpu, _SETTER))
         self._late = not hasattr(gpu, "_lazy_call")
         if not self._late and not self._started():
             gpu._lazy_call(self._on_start)
+
+    def _notice_fraction(self, set_fraction: Any, fraction: float, device: Any = None) -> None:
+        set_fraction(fraction, device)
+        with self._guarded():
+            index = device if isinstance(device, int) else None
+            if index is None and device is not None:
+                index = self.module.device(device).index
+            ordinal = self.module.cuda.current_device() if index is None else index
+            self._chosen[ordinal] = self._current[ordinal] = fraction
+            self._set_fractions()
 
     def _on_start(self) -> None:
         with self._guarded():  # an error here would end CUDA for this process
@@ -185,8 +186,8 @@ class PyTorch(Framework):
         getter = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
         current = getter(ordinal) if getter else self._current.get(ordinal, 1.0)
         if current != self._current.get(ordinal):
-            self._theirs[ordinal] = current
-        fraction = min(self._theirs[ordinal], limit.fraction_of(device.total) if limit else 1.0)
+            self._chosen[ordinal] = current
+        fraction = min(self._chosen[ordinal], limit.fraction_of(device.total) if limit else 1.0)
         if fraction != current:
             self._set_fraction(float(fraction), ordinal)
             current = getter(ordinal) if getter else fraction

@@ -17,9 +17,9 @@ from typing import IO, Any
 from ...core import cuda, faults
 from .. import counters_on
 from ..base import Framework
+from ..capabilities.tracing import Stack
 from . import movable
 from .adapter import PyTorch
-from .tracing import Stack
 
 GUARD = "gpumem: this tensor is parked in RAM. Run any cell, or %gpumem unpark, to bring it back."
 _PRIVATE_CALLS = (

@@ -7,13 +7,14 @@ that lock held, and one that calls back into Python, as vLLM's does, then waits 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from ...core import patches
 
 
 class CustomPools:
@@ -29,27 +30,24 @@ class CustomPools:
         with self._lock:
             if self.is_hooked or not hasattr(memory, "MemPool"):
                 return
-            self.is_hooked, create = True, memory.MemPool.__init__
-
-            @functools.wraps(create)
-            def init(pool: object, allocator: object = None, *args: Any, **kwargs: Any) -> None:
-                with self._lock:
-                    self.exist |= allocator is not None
-                create(pool, allocator, *args, **kwargs)
-
-            memory.MemPool.__init__ = init
+            self.is_hooked = True
+            patches.wrap(memory.MemPool, "__init__", self._create)
             for name in [name for name in vars(memory) if name.startswith("_cuda_beginAllocate")]:
-                setattr(memory, name, self._noting_the_thread(getattr(memory, name)))
+                patches.wrap(memory, name, self._enter)
             if started:
                 self._find_earlier_pools(memory.MemPool)
 
-    def _noting_the_thread(self, enter: Callable[..., object]) -> Callable[..., object]:
-        def noted(*args: object) -> object:
-            with self._lock:
-                self._users.add(threading.current_thread())
-            return enter(*args)
+    def _create(
+        self, create: Any, pool: object, allocator: object = None, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._lock:
+            self.exist |= allocator is not None
+        create(pool, allocator, *args, **kwargs)
 
-        return noted
+    def _enter(self, enter: Callable[..., object], *args: object) -> object:
+        with self._lock:
+            self._users.add(threading.current_thread())
+        return enter(*args)
 
     def _find_earlier_pools(self, cls: type) -> None:
         """A pool does not say which allocator it has, so any counts. gc.freeze() hides them."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.introspect import descriptor, inherited, is_subclass
 from ...core.messages import Role
-from ..base import Block, in_ram
+from ..capabilities.arrays import Block, in_ram
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),

@@ -1,56 +1,16 @@
-"""Where in the user's code each block was allocated."""
+"""Where in the user's code PyTorch allocated each block."""
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from ...core import faults
-from ..imports import after_import
-
-Stack = Sequence[tuple[str, int]]  # files and lines, innermost first
-Stacks = dict[tuple[int, Hashable], tuple[int, Stack]]  # with each block's size, by GPU and key
+from ...core import faults, patches
+from ..capabilities.tracing import Stack, Stacks, Tracer
 
 _MOST_ENTRIES = 30_000  # three to an allocation, and about 1.5 KiB each when they are read
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
-
-
-class Tracer:
-    """For a framework that has nothing to tell."""
-
-    is_on = False
-    asks_arrays = False  # or else `stacks` needs none
-
-    def set(self, *, on: bool) -> None:
-        pass
-
-    def state(self) -> str:
-        return ""
-
-    def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, object]]) -> Stacks:
-        """Of these arrays of the framework's, each with its size, or of all live blocks."""
-        return {}
-
-    def at_peak(
-        self, ordinal: int, start: float, end: float
-    ) -> tuple[list[tuple[int, Stack]], bool]:
-        """The blocks at the peak between two times, and whether all that time was recorded."""
-        return [], True
-
-
-class JaxTracer(Tracer):
-    """Each array knows its origin, with no recording."""
-
-    asks_arrays = True
-
-    def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, Any]]) -> Stacks:
-        return {
-            key: (size, [(each.file_name, each.line_num) for each in array.traceback.frames])
-            for key, (size, array) in arrays.items()
-            if array.traceback
-        }
 
 
 def _stack(frames: Iterable[Mapping[str, Any]]) -> Stack:
@@ -62,7 +22,7 @@ class TorchTracer(Tracer):
 
     def __init__(self, is_imported: Callable[[], bool], read: Callable[..., Any]) -> None:
         self._is_imported, self._read = is_imported, read
-        self._watching = self._hooked = self._is_ours = self._is_theirs = False
+        self._watching = self._hooked = self._is_ours = self._is_the_users = False
         self._switching = False  # a call is our own
         self.moved: dict[tuple[int, int], Stack] = {}  # of the blocks that were unparked
 
@@ -72,10 +32,10 @@ class TorchTracer(Tracer):
             self._on_import()
         elif on and not self._watching:
             self._watching = True
-            after_import("torch", self._on_import)
+            patches.after_import("torch", self._on_import)
 
     def state(self) -> str:
-        if self._is_theirs:
+        if self._is_the_users:
             return "Your own recording of PyTorch's memory is running, and is only read."
         if self._is_ours:
             return "What PyTorch allocates from now on gets its line in `%gpumem why`."
@@ -87,32 +47,28 @@ class TorchTracer(Tracer):
             if self.is_on and not self._hooked:
                 self._hooked = True
                 for name in filter(vars(torch._C).__contains__, _SWITCHES):
-                    setattr(torch._C, name, self._noticed(getattr(torch._C, name)))
+                    patches.wrap(torch._C, name, self._notice_switch)
             if self._hooked:  # not at once, since a recording starts CUDA and fixes its GPUs
                 torch.cuda._lazy_call(self._settle)
 
-    def _noticed(self, switch: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(switch)
-        def theirs(enabled: object, *args: object, **kwargs: object) -> object:
-            if self._switching:
-                return switch(enabled, *args, **kwargs)
-            self._is_theirs = bool(enabled)
-            if self._is_ours and enabled:
-                self._switch(None)  # which clears our entries out of their trace
-            self._is_ours = False
-            try:
-                return switch(enabled, *args, **kwargs)
-            finally:
-                if not enabled:
-                    sys.modules["torch"].cuda._lazy_call(self._settle)
-
-        return theirs
+    def _notice_switch(self, switch: Any, enabled: object, *args: Any, **kwargs: Any) -> object:
+        if self._switching:
+            return switch(enabled, *args, **kwargs)
+        self._is_the_users = bool(enabled)
+        if self._is_ours and enabled:
+            self._switch(None)  # which clears our entries out of the user's trace
+        self._is_ours = False
+        try:
+            return switch(enabled, *args, **kwargs)
+        finally:
+            if not enabled:
+                sys.modules["torch"].cuda._lazy_call(self._settle)
 
     def _settle(self) -> None:
         with faults.contained("switching PyTorch's recording"):
             if not self._is_ours:
-                self._is_theirs |= bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
-            if not self._is_theirs and self.is_on != self._is_ours:
+                self._is_the_users |= bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
+            if not self._is_the_users and self.is_on != self._is_ours:
                 self._switch("all" if self.is_on else None)
                 self._is_ours = self.is_on
 
@@ -141,7 +97,7 @@ class TorchTracer(Tracer):
     def at_peak(
         self, ordinal: int, start: float, end: float
     ) -> tuple[list[tuple[int, Stack]], bool]:
-        segments = self._read() if self._is_ours or self._is_theirs else []
+        segments = self._read() if self._is_ours or self._is_the_users else []
         if not segments:
             return [], True
         snapshot = sys.modules["torch"].cuda.memory._snapshot()

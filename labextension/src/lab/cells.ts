@@ -34,7 +34,7 @@ export class Marks {
     if (!holder || !shown || !this.asked.startsWith(`${holder.id} `)) this.show(panel, []);
     this.asked = version;
     if (!holder || !shown) return;
-    void this.store.backend.act(holder.id, 'history').then(({ cells }) => {
+    void this.store.backend.query(holder.id, 'history').then(({ cells }) => {
       if (version === this.asked && cells) this.show(panel, cells);
     });
   }

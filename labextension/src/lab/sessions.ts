@@ -31,7 +31,7 @@ export class Sessions {
 
   readonly isCurrent = (holder: Holder): boolean => runs(this.current, holder);
 
-  readonly ownWay = (holder: Holder, action: Ending): (() => Promise<void>) | undefined => {
+  readonly sessionEnder = (holder: Holder, action: Ending): (() => Promise<void>) | undefined => {
     const notebook = this.notebooks.find(panel => runs(panel.sessionContext, holder));
     const context = [notebook ?? null, ...this.app.shell.widgets('main')]
       .map(contextOf)

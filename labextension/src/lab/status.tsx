@@ -105,7 +105,7 @@ export class Alerts {
         },
       }));
     // JupyterLab cuts a message at 140 characters, so the rest is left to the row.
-    const reason = causes[0]?.message.split(/\. (?=[A-Z])/)[0]?.replaceAll('`', '');
+    const reason = causes[0]?.summary.replaceAll('`', '');
     return Notification.error(
       `${holder.name} ran out of GPU memory. ${reason ? sentence(reason) : ''}`,
       {

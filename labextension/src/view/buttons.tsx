@@ -37,6 +37,9 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
   ];
   const rest = [
     ...offer('limit', 'Limit…', onLimit, hasGpus),
+    ...(store.snapshot?.menu ?? []).flatMap(command =>
+      offer(command.name, command.label, () => actions.choose(holder, command)),
+    ),
     ...offer('restart', 'Restart…', () => actions.end(holder, 'restart')),
   ];
   return (

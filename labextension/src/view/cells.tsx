@@ -15,7 +15,7 @@ export function CellChart({ holder, uuid }: { holder: Holder; uuid: string }): J
   useEffect(() => {
     let wanted = true;
     void store.backend
-      .act(holder.id, 'history')
+      .query(holder.id, 'history')
       .then(({ cells }) => wanted && cells && setCells(cells));
     return () => (wanted = false);
   }, [store, holder.id, holder.changes]);

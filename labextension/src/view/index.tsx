@@ -4,7 +4,6 @@ import { type JSX, render } from 'preact';
 import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
 import type { Failure } from '../backend';
 import { count, formatDuration } from '../format';
-import { stoppableStrays } from '../questions';
 import { holdStill, type Layout, layOut } from './layout';
 import { Button, Outcome, type Services, ServicesContext } from './parts';
 import { SectionView } from './section';
@@ -120,7 +119,9 @@ function Callouts({ layout }: { layout: Layout }): JSX.Element {
     layout.strays > 0 && count(layout.strays, 'stray'),
     layout.unused > 0 && count(layout.unused, 'unused kernel'),
   ].filter(Boolean);
-  const stoppable = stoppableStrays(store.snapshot).length > 0;
+  const stoppable = store.snapshot?.holders.some(
+    each => each.stray && each.actions.includes('stop'),
+  );
   return (
     <>
       {layout.notices.map(notice => (

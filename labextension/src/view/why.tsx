@@ -1,27 +1,26 @@
 import type { JSX } from 'preact';
 import { useContext, useEffect, useState } from 'preact/hooks';
 import { formatBytes, remedyLabel } from '../format';
-import type { Answer, Cause, Holder, Part, Remedy } from '../types';
+import type { Answer, Cause, Group, Holder, Remedy } from '../types';
 import { StackedBar } from './charts';
 import { Button, Prose, sentence, ServicesContext } from './parts';
 
-const MIB = 1024 * 1024;
-/** The name and the paint of each role, and of each kind of part that has none. */
-const GROUPS: Record<NonNullable<Part['role']> | Part['kind'], [string, string]> = {
-  weights: ['weights', '0'],
-  gradients: ['gradients', '5'],
-  optimizer: ['optimizer state', '2'],
-  activations: ['activations', '3'],
-  hooks: ['hooks', '4'],
-  variable: ['other variables', '1'],
-  library: ['libraries', '7'],
-  traceback: ['tracebacks', 'error'],
-  output: ['outputs', 'output'],
-  unreachable: ['unreachable', 'nobody'],
-  children: ['children', '6'],
-  cache: ['cache', 'cache'],
-  context: ['context', 'context'],
-  parked: ['other tensors', '1'],
+/** The paint of each role, and of each kind of part that has none. */
+const PAINTS: Record<Group['shares'][number]['key'], string> = {
+  weights: '0',
+  gradients: '5',
+  optimizer: '2',
+  activations: '3',
+  hooks: '4',
+  variable: '1',
+  library: '7',
+  traceback: 'error',
+  output: 'output',
+  unreachable: 'nobody',
+  children: '6',
+  cache: 'cache',
+  context: 'context',
+  parked: '1',
 };
 
 interface RemedyProps {
@@ -79,7 +78,7 @@ export function Why({ holder, uuid }: { holder: Holder; uuid: string }): JSX.Ele
   useEffect(() => {
     if (busy) return;
     let wanted = true;
-    void store.backend.act(holder.id, 'why').then(next => wanted && setAnswer(next));
+    void store.backend.query(holder.id, 'why').then(next => wanted && setAnswer(next));
     return () => (wanted = false);
   }, [store, holder.id, busy, figures, queued && store.snapshot?.time]);
 
@@ -94,23 +93,11 @@ export function Why({ holder, uuid }: { holder: Holder; uuid: string }): JSX.Ele
     ...(answer.notes ?? []),
     ...(busy ? ['As of before the running cell.'] : []),
   ];
-  const parts = device?.parts ?? [];
-  const parked = parts.filter(part => part.kind === 'parked');
   return (
     <>
-      <Parts holder={holder} parts={parts.filter(part => !parked.includes(part))} busy={busy} />
-      {parked.length > 0 && (
-        <>
-          <p>
-            <strong>In RAM</strong>
-          </p>
-          <Parts
-            holder={holder}
-            parts={parked.map(part => ({ ...part, remedy: '' }))}
-            busy={busy}
-          />
-        </>
-      )}
+      {device?.groups.map(group => (
+        <Parts key={group.in_ram} holder={holder} group={group} busy={busy} />
+      ))}
       {notes.map(note => (
         <p key={note}>
           <Prose text={note} />
@@ -120,58 +107,44 @@ export function Why({ holder, uuid }: { holder: Holder; uuid: string }): JSX.Ele
   );
 }
 
-function Parts(props: { holder: Holder; parts: Part[]; busy: boolean }): JSX.Element {
-  const { holder, parts, busy } = props;
-  const sum = (some: Part[]): number => some.reduce((total, part) => total + part.bytes, 0);
-  const small = parts.filter(part => part.bytes < Math.min(sum(parts) / 50, 64 * MIB));
-  const groupOf = (part: Part) => GROUPS[part.role ?? part.kind] ?? GROUPS.unreachable;
-  const segments = [...new Set(parts.map(groupOf))].map(group => ({
-    key: group[0],
-    label: group[0],
-    bytes: sum(parts.filter(part => groupOf(part) === group)),
-    paint: `gpumem-paint-${group[1]}`,
+function Parts(props: { holder: Holder; group: Group; busy: boolean }): JSX.Element {
+  const { holder, group, busy } = props;
+  const segments = group.shares.map(({ key, name, bytes }) => ({
+    key,
+    label: name,
+    bytes,
+    paint: `gpumem-paint-${PAINTS[key]}`,
   }));
   return (
     <>
+      {group.in_ram && (
+        <p>
+          <strong>In RAM</strong>
+        </p>
+      )}
       <StackedBar segments={segments} free={0} />
       <ul class="gpumem-parts" aria-label={`What holds the memory of ${holder.name}`}>
-        {parts
-          .filter(part => !small.includes(part))
-          .map(part => {
-            const [group, paint] = groupOf(part);
-            const role = part.role && !part.label.includes(part.role) && group;
-            return (
-              <li key={`${part.kind} ${part.label} ${part.origin}`}>
-                <span class={part.kind === 'variable' ? 'gpumem-code' : ''}>
-                  <span class={`gpumem-swatch gpumem-paint-${paint}`} />
-                  {part.label}
-                </span>
-                <span class="gpumem-amount">{formatBytes(part.bytes)}</span>
-                <span class="gpumem-quiet">
-                  {[
-                    role,
-                    part.origin && `from ${part.origin}`,
-                    part.detail,
-                    !part.button && part.remedy.replace(/^# /, ''),
-                  ]
-                    .filter(Boolean)
-                    .join('; ')}
-                </span>
-                {!busy && (
-                  <RemedyButton
-                    holder={holder}
-                    remedy={part}
-                    name={part.label}
-                    bytes={part.bytes}
-                  />
-                )}
-              </li>
-            );
-          })}
-        {small.length > 0 && (
-          <li title={small.map(part => part.label).join(', ')}>
+        {group.rows.map(row => (
+          <li key={`${row.kind} ${row.label} ${row.origin}`}>
+            <span class={row.kind === 'variable' ? 'gpumem-code' : ''}>
+              <span class={`gpumem-swatch gpumem-paint-${PAINTS[row.role ?? row.kind]}`} />
+              {row.label}
+            </span>
+            <span class="gpumem-amount">{formatBytes(row.bytes)}</span>
+            <span class="gpumem-quiet">
+              {[row.facts, !row.button && (row.lines.length > 0 ? row.remedy : row.comment)]
+                .filter(Boolean)
+                .join('; ')}
+            </span>
+            {!busy && (
+              <RemedyButton holder={holder} remedy={row} name={row.label} bytes={row.bytes} />
+            )}
+          </li>
+        ))}
+        {group.smaller.length > 0 && (
+          <li title={group.smaller.join(', ')}>
             <span>Smaller parts</span>
-            <span class="gpumem-amount">{formatBytes(sum(small))}</span>
+            <span class="gpumem-amount">{formatBytes(group.smaller_bytes)}</span>
           </li>
         )}
       </ul>

@@ -1,0 +1,44 @@
+"""Reading a framework's allocator, and emptying its cache."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+from ...core import cuda, faults
+from ...core.messages import Counters
+from .installation import Installation
+
+
+class Segment(NamedTuple):
+    """A piece of a cache that can only go back to the driver as a whole."""
+
+    free: int
+    used: int
+    addresses: list[int]  # of its live blocks
+
+
+class Allocator(Installation):
+    keeps_pool = False
+    counts_on_the_host = False  # reading its counters could never create a context
+    defragment = ""  # the line that prevents fragmentation in a new kernel
+
+    def counters(self, device: cuda.Device) -> Counters | None:
+        """Counters for a device that has a context. Safe on any thread."""
+        with faults.contained(f"reading {self.title}'s counters"):
+            return self._counters(device) if self.started() else None
+        return Counters(allocated=None, cached=None, peak=None, limit=None)
+
+    def stranded(self, device: cuda.Device) -> int:
+        """Cached bytes that share a segment with live arrays, which `release` cannot return."""
+        return 0
+
+    def release(self, device: cuda.Device) -> None:
+        """Give cached memory back to the driver. Only once started, and only between cells."""
+
+    def segments(self, device: cuda.Device) -> list[Segment]:
+        """Those that are partly free."""
+        return []
+
+    @abstractmethod
+    def _counters(self, device: cuda.Device) -> Counters | None: ...

@@ -1,0 +1,143 @@
+"""Making a limit and growth hold for a framework, and saying whether they do."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...core import cuda, faults, patches
+from ...core.messages import FrameworkState, State
+from ...core.sizes import Limit
+from .installation import Installation
+
+
+class Wanted(NamedTuple):
+    limit: Limit | None = None
+    growth: bool = False
+    totals: tuple[int, ...] = ()  # each GPU's size by NVML, for use before CUDA has started
+
+
+class GrowthVariable(NamedTuple):
+    """What turns off a framework's habit of taking all its memory at once."""
+
+    name: str
+    values: tuple[str, ...]  # the spellings that the framework accepts; we export the first
+
+
+class Limiting(Installation):
+    growth_variable: GrowthVariable | None = None
+    uncap = "%gpumem limit 100%"  # the line that lifts a cap which is not ours
+    wanted = Wanted()
+    _hooked = False
+    _watching = False
+    _failure: str | None = None
+
+    def growth_note(self) -> str | None:
+        """What growth without a limit leaves in place."""
+        return None
+
+    def configure(self, wanted: Wanted) -> None:
+        """Make a setting hold as soon as it can."""
+        self.wanted = wanted
+        if self.imported():
+            self._configure()
+        elif not self._watching:
+            self._watching = True
+            patches.after_import(self.package, self._on_import)
+
+    def _on_import(self) -> None:
+        self._importing = True
+        self._configure()
+        self._importing = False
+
+    def _configure(self) -> None:
+        if not self._hooked:
+            with self._guarded():
+                self._hook()
+                self._hooked = True
+        if self._hooked:
+            with self._guarded():
+                self._apply()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Our hooks run inside the user's code, which goes on while the state tells the failure."""
+        try:
+            yield
+        except Exception as error:
+            faults.record(f"applying a setting to {self.title}", error)
+            self._failure = f"this {self.title} did not take the setting: {error!r}"
+
+    def after_cell(self) -> list[str]:
+        """Catch up with what no hook saw. Return what the user must be told of it."""
+        if self._failure or not self.imported():
+            return []
+        if self._hooked:
+            with self._guarded():
+                return self._catch_up() or []
+        elif self._watching:  # another import hook came before ours
+            self._configure()
+        return []
+
+    def _catch_up(self) -> list[str] | None:
+        """Notice what a cell did behind our hooks."""
+        return None
+
+    def state(self) -> FrameworkState:
+        """Whether the limit holds. Safe on any thread."""
+        problem = self._failure
+        if self.wanted.limit:
+            problem = self._foreign_build() or problem or self._no_gpu() or self._cap_ignored()
+        state: State
+        if problem:
+            state, reason = "not applied", problem
+        elif self.started():
+            state, reason = self._state_once_started()
+        else:
+            state, reason = "pending", self._pending_reason()
+        return FrameworkState(name=self.title, state=state, reason=reason)
+
+    def _foreign_build(self) -> str | None:
+        if self.imported() and self._built_for_rocm():
+            return f"not supported: this {self.title} is built for AMD GPUs"
+        return None
+
+    def _no_gpu(self) -> str | None:
+        if self.started() and not cuda.devices():
+            return f"not supported: {self.title} has started without an NVIDIA GPU"
+        return None
+
+    def growth_state(self) -> FrameworkState:
+        state, reason = self._growth_state()
+        return FrameworkState(name=self.title, state=state, reason=reason)
+
+    def _growth_state(self) -> tuple[State, str]:
+        return "applied" if self.wanted.growth else "not applied", f"{self.title} always grows"
+
+    def _pending_reason(self) -> str:
+        return f"takes effect when {self.title} starts on the GPU"
+
+    def _state_once_started(self) -> tuple[State, str]:
+        return "applied", "in force now"
+
+    def _cap_ignored(self) -> str | None:
+        """Why a cap has no effect with the allocator that the user chose."""
+        return None
+
+    def own_cap(self, device: cuda.Device) -> int | None:
+        """The share that the framework has given itself."""
+        return None
+
+    def is_capped_by_us(self, device: cuda.Device, cap: int | None) -> bool:
+        limit = self.wanted.limit
+        return bool(limit and cap and cap >= 0.99 * limit.bytes_of(device.total))
+
+    @abstractmethod
+    def _hook(self) -> None:
+        """Arrange, once, for the setting to be read when the framework starts."""
+
+    @abstractmethod
+    def _apply(self) -> None:
+        """Act on a changed setting without starting anything."""

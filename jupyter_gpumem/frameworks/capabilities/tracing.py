@@ -1,0 +1,31 @@
+"""Where in the user's code each block was allocated."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+Stack = Sequence[tuple[str, int]]  # files and lines, innermost first
+Stacks = dict[tuple[int, Hashable], tuple[int, Stack]]  # with each block's size, by GPU and key
+
+
+class Tracer:
+    """For a framework that has nothing to tell."""
+
+    is_on = False
+    asks_arrays = False  # or else `stacks` needs none
+
+    def set(self, *, on: bool) -> None:
+        pass
+
+    def state(self) -> str:
+        return ""
+
+    def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, object]]) -> Stacks:
+        """Of these arrays of the framework's, each with its size, or of all live blocks."""
+        return {}
+
+    def at_peak(
+        self, ordinal: int, start: float, end: float
+    ) -> tuple[list[tuple[int, Stack]], bool]:
+        """The blocks at the peak between two times, and whether all that time was recorded."""
+        return [], True
