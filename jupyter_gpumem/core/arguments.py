@@ -18,8 +18,6 @@ class Flag(NamedTuple):
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
         value = body.get(self.name, False)
-        if value in ("true", "false"):  # in the query of a GET
-            value = value == "true"
         if not isinstance(value, bool):
             raise ValueError(f'"{self.name}" must be true or false')
         return {self.name: value}

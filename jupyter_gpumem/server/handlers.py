@@ -13,7 +13,8 @@ from tornado import web
 
 from .. import policy
 from ..commands import COMMANDS
-from ..core.command import Permission
+from ..core.arguments import Flag
+from ..core.command import Command, Permission
 from ..core.messages import refused
 from ..features.diagnose.latest import Diagnoses
 from ..features.stop import serving
@@ -75,7 +76,7 @@ class _Handler(APIHandler):
         command = COMMANDS[name]
         caller = await self.authorize(command.permission)
         try:
-            arguments = command.from_json(self.body())
+            arguments = command.from_json(self.body(command))
         except ValueError as error:
             raise _Refusal(400, str(error)) from None
         survey = await self.kernels.snapshot(
@@ -99,9 +100,11 @@ class _Handler(APIHandler):
         self.set_status({"done": 200, "queued": 202, "refused": 422}[answer["status"]])
         self.finish(answer)
 
-    def body(self) -> dict[str, object]:
+    def body(self, command: Command) -> dict[str, object]:
         if self.request.method == "GET":
-            return {name: self.get_argument(name) for name in self.request.query_arguments}
+            query = {name: self.get_argument(name) for name in self.request.query_arguments}
+            flags = (each.name for each in command.arguments if isinstance(each, Flag))
+            return {**query, **{name: query.get(name) == "true" for name in flags}}
         if len(self.request.body) > _LARGEST_BODY:
             raise ValueError("the body is too long")
         try:

@@ -36,9 +36,9 @@ def test_it_works_from_the_magic_over_rest_and_from_the_panel(machine, start_lab
     expect(lab.run(2)).to_contain_text(re.compile(r"count \[--verbose\] +count the variables"))
 
     url = f"gpumem/holders/{lab.server.holder('a.ipynb')['id']}/count"
-    message = lab.server.get(url).json()["message"]
+    message = lab.server.api("GET", url)["message"]
     assert re.fullmatch(r"\d+ variables.", message)
-    assert "wheat" in lab.server.get(f"{url}?verbose=true").json()["message"]
+    assert "wheat" in lab.server.api("GET", f"{url}?verbose=true")["message"]
 
     lab.sidebar.button("More", "a.ipynb").click()
     lab.page.get_by_role("menuitem", name="Count variables").click()
