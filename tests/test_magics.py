@@ -116,7 +116,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(kernel):
     for line, expected in {
         "%gpumem fre": "did you mean free?",
         "%gpumem 0.7": "did you mean %gpumem limit 0.7?",
-        "%gpumem nonsense": "choose from limit, growth, use, why, free",
+        "%gpumem nonsense": "choose from watch, limit, growth, use, why, free",
         "%gpumem why not": "there is no variable 'not'",
         "%gpumem free --everything model": "unrecognized arguments: --everything",
         "%gpumem free model modle": "(did you mean model?); nothing was changed",
@@ -129,6 +129,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(kernel):
         assert expected in cell.error
         assert len(cell.text.splitlines()) == 1
     assert kernel.value("model") == 1
+    kernel.run("model = open(__import__('os').devnull)")  # which, unlike a number, may hold some
     assert "Deleted model." in kernel.run("%gpumem free 'model', model  # twice").text
 
 

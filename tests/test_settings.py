@@ -114,6 +114,7 @@ def test_without_a_driver_the_limit_is_kept_with_a_warning(make_machine, open_ke
     assert "No GPU is visible" in reply
 
 
+@pytest.mark.faults("no attribute 'cuda'")
 def test_a_framework_that_has_changed_beyond_recognition_still_imports(machine, open_kernel):
     (machine.folder / "torch.py").write_text("answer = 42")
     (machine.folder / "jax").mkdir()  # a folder of notes, not a package
@@ -124,6 +125,7 @@ def test_a_framework_that_has_changed_beyond_recognition_still_imports(machine, 
     assert kernel.value("gm.limit(0.6).states") == {"PyTorch": "not applied"}
 
 
+@pytest.mark.faults("no attribute 'cuda'")
 def test_an_import_that_bypasses_our_hook_is_noticed_after_its_cell(machine, open_kernel):
     (machine.folder / "torch.py").write_text("")
     kernel = open_kernel(machine)

@@ -14,6 +14,7 @@ version = types.SimpleNamespace(hip={hip!r})
 cuda = types.SimpleNamespace(
     is_initialized=lambda: True,
     set_per_process_memory_fraction=print,
+    get_per_process_memory_fraction=lambda ordinal: 1.0,
     memory=types.SimpleNamespace(),
 )
 """

@@ -6,6 +6,7 @@ So the limit is set by the allocator, on whichever GPU the user is about to allo
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from pathlib import Path
@@ -49,7 +50,8 @@ class CuPy(Framework):
     def _is_on(self, device: cuda.Device) -> bool:
         """CuPy does not say whether it has started, and a context may be another framework's."""
         if device.ordinal not in self._used:
-            with faults.contained("asking CuPy's pool"):
+            no_gpu = self.module.cuda.runtime.CUDARuntimeError  # as with a driver that is too old
+            with faults.contained("asking CuPy's pool"), contextlib.suppress(no_gpu):
                 if device.ordinal in self._current or self._on(device, self._pool.total_bytes):
                     self._used.add(device.ordinal)
         return device.ordinal in self._used

@@ -70,7 +70,7 @@ class Paddle(FixedAtStart):
 
     def _counters(self, device: cuda.Device) -> Counters | None:
         gpu = self.module.device.cuda
-        if not gpu.max_memory_reserved(device.ordinal):
+        if device.ordinal >= gpu.device_count() or not gpu.max_memory_reserved(device.ordinal):
             return None
         allocated = gpu.memory_allocated(device.ordinal)
         return Counters(

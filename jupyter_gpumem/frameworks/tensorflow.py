@@ -76,13 +76,14 @@ class TensorFlow(FixedAtStart):
         return False
 
     def _eager_started(self) -> bool:
-        return sys.modules[_CONTEXT].context_safe()._context_handle is not None
+        context = sys.modules[_CONTEXT].context_safe()
+        return context is not None and context._context_handle is not None
 
     def _started(self) -> bool:
         if self._made_devices and cuda.contexts():
             return True
         try:
-            if sys.modules[_CONTEXT].context_safe() is not None and self._eager_started():
+            if self._eager_started():
                 return True
             if not sys.modules[_SESSION]._python_session_create_counter.get_cell().value():
                 return False
@@ -250,6 +251,8 @@ class TensorFlow(FixedAtStart):
         tensor, variable = self.array_types()
         if type(array) is tensor:
             place, shape, dtype, owner = array.backing_device, array.shape, array.dtype, array
+        elif "_handle" not in object.__getattribute__(array, "__dict__"):
+            return  # its constructor ran out of memory
         else:
             owner, shape, dtype = (
                 inherited(variable, name, array) for name in ("handle", "shape", "dtype")

@@ -127,6 +127,7 @@ class ProcessTable:
     # The lineage of each dead process that the driver still lists, if we saw it alive.
     former_owners: Mapping[int, Hashable] = field(default_factory=dict)
     in_container: bool = False
+    scanned: frozenset[int] = frozenset()  # the pids of all processes, also the unrelated ones
 
     @property
     def hides_other_users(self) -> bool:

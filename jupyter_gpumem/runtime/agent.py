@@ -80,6 +80,10 @@ class _Caller:
         finally:
             self.close()
 
+    def refuse(self, message: str) -> None:
+        self.send(status="refused", message=message)
+        self.close()
+
     def close(self) -> None:
         self._lines.close()
         self._connection.close()
@@ -130,12 +134,11 @@ class Agent:
             except OSError:  # out of descriptors for now
                 time.sleep(_CHECK_SECONDS)
                 continue
-            try:
-                self._handle(caller, caller.read(REQUEST_SECONDS))
-            except Exception as error:  # a print from this thread would land in the user's cell
-                faults.record("reading a request", error)
-                caller.send(status="refused", message=f"bad request: {error!r}")
-                caller.close()
+            with faults.contained("reading a request"):  # a print would land in the user's cell
+                try:
+                    self._handle(caller, caller.read(REQUEST_SECONDS))
+                except (OSError, ValueError, KeyError, TypeError) as error:  # or it has left
+                    caller.refuse(f"bad request: {error!r}")
 
     def _recover(self) -> None:
         """Make the socket again if the runtime folder has been cleaned."""
@@ -147,9 +150,9 @@ class Agent:
     def _handle(self, caller: _Caller, request: dict[str, Any]) -> None:
         session, cells, name = self._session, self._session.cells, request["command"]
         if request.get("protocol") != PROTOCOL:
-            message = f"the kernel has jupyter_gpumem {__version__}, and the caller another release"
-            caller.send(status="refused", message=message)
-            caller.close()
+            caller.refuse(
+                f"the kernel has jupyter_gpumem {__version__}, and the caller another one"
+            )
             return
         if name == "status":
             caller.answer(session.status)

@@ -43,5 +43,5 @@ class Context:
     @property
     def shell(self) -> Shell:
         if self.cells.shell is None:
-            raise RuntimeError("this needs IPython or a notebook, whose variables it searches")
+            raise ValueError("this needs IPython or a notebook, whose variables it searches")
         return self.cells.shell

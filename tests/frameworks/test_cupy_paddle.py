@@ -19,6 +19,7 @@ class Pool:
     def get_limit(self): return self.limit
     def set_limit(self, size): self.limit = size
     def malloc(self, size): return None
+    used_bytes = total_bytes = lambda self: 0
 pool = Pool()
 cupy.get_default_memory_pool = lambda: pool
 cupy.cuda.set_allocator(pool.malloc)

@@ -116,6 +116,7 @@ def test_a_sessions_stricter_fraction_wins(eager_to_take):
     eager_to_take.assert_pool(0.05)
 
 
+@pytest.mark.faults("BaseSession")
 def test_without_the_private_config_a_logical_device_is_the_cap(notebook):
     book = notebook("tensorflow")
     book.load()

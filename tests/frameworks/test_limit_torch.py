@@ -110,9 +110,10 @@ def test_a_release_whose_setter_makes_contexts_is_capped_gpu_by_gpu(notebook, ma
     book.assert_capped(FRACTION)
     book.run("torch.cuda.set_per_process_memory_fraction(0.9)")
     assert book.value("[getter(0), getter(1)]") == pytest.approx([FRACTION, 1])
-    assert book.command("limit") == "applied"
-    assert "on another after its first cell" in book.reply
+    assert book.command("limit") == "pending"
+    assert "on cuda:1 only after the first cell that uses it" in book.reply
     book.run("other = torch.empty(1, device='cuda:1')")
+    assert book.command("limit") == "applied"
     assert book.value("getter(1)") == pytest.approx(FRACTION)
     assert book.value("torch.cuda.current_device()") == 0
 
@@ -140,6 +141,7 @@ def test_without_the_private_queue_the_limit_comes_after_the_first_cell(notebook
     book.assert_capped(FRACTION)
 
 
+@pytest.mark.faults("_cuda_setMemoryFraction")
 def test_a_rejected_setting_is_reported_and_cuda_still_starts(notebook):
     book = notebook("torch")
     book.run("import torch; del torch._C._cuda_setMemoryFraction")

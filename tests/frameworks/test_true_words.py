@@ -26,7 +26,7 @@ def test_tensorflow_is_not_told_to_restart_for_a_full_disk_or_for_ram(
     assert "gpumem:" not in disk.text
     ram = hint(notebook, "with tf.device('CPU:0'): tf.fill([1 << 23, 1 << 23], 1.0)")
     assert ram.startswith("the machine's RAM ran out")
-    assert notebook.value("gm.why().causes") == ()
+    assert notebook.value("gm.why().causes") == []
     assert "RAM" not in (on_gpu := hint(notebook, "take(64)"))
     assert on_gpu
 

@@ -40,6 +40,13 @@ def test_what_came_back_leaves_out_what_others_did_meanwhile(host):
     assert host.machine.gpus()[0]["used"] > 2 << 30
 
 
+def test_a_worker_that_is_forked_while_its_job_ends_goes_too(host):
+    parting = "signal.signal(15, lambda *_: (fork(lambda: signal.signal(15, 0)), die()))"
+    pid = host.job(f"hold(512); {parting}; tell(); rest()")
+    assert "got back 812 MiB" in host.gpumem("kill", pid, "--yes")
+    assert host.machine.gpus()[0]["used"] == 0
+
+
 def test_a_pid_that_is_reused_while_the_question_waits_is_not_signalled(machine):
     inside = container(machine)
     pid = inside.holder()

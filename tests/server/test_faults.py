@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.machine.scenes import codes
 from tests.server.helpers import allocation, configure, confirmed
@@ -82,6 +83,7 @@ def test_tabs_share_a_reading_and_nobody_looking_costs_none(make_machine, start_
     assert len(readings) <= (time.monotonic() - start) // 2 + 2
 
 
+@pytest.mark.faults("a bug")
 def test_a_fault_of_our_own_is_logged_once_and_shown(machine, start_server):
     broken = machine.folder / "broken"
     configure(

@@ -18,13 +18,12 @@ def test_restart_and_stop_give_the_memory_back(machine, server):
     bystander = machine.hold(100)
     kernel = server.open("a.ipynb")
     kernel.run(allocation(1000))
-    outdated = server.holder("a.ipynb")
-    child = start_child(kernel, 200)
+    holder = server.holder("a.ipynb")
+    child = start_child(kernel, 200)  # after the user has confirmed
     for action in ("restart", "stop"):
-        response = server.act(outdated, action, confirmed(outdated))
+        response = server.act(holder, action, {"pids": [bystander.pid]})
         assert (response.status_code, response.json()["status"]) == (409, "refused")
 
-    holder = server.holder("a.ipynb")
     answer = server.act(holder, "restart", confirmed(holder)).json()
     assert (answer["status"], answer["freed"]) == ("done", 1200 * MIB + 2 * CONTEXT)
     assert not alive(kernel.pid)

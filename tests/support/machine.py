@@ -17,18 +17,21 @@ from . import FAULT_LOG, ROOT
 GPUSIM = [sys.executable, str(ROOT / "tests" / "gpusim" / "gpusim")]
 _MARK = "GPUMEM_TEST_MACHINE"
 
-# The driver's own figures, by none of the product's code.
-_FIGURES = """
-import json, pynvml as n
-n.nvmlInit()
-gpus = []
-for index in range(n.nvmlDeviceGetCount()):
-    gpu = n.nvmlDeviceGetHandleByIndex(index)
-    m = n.nvmlDeviceGetMemoryInfo(gpu, version=n.nvmlMemory_v2)
-    pids = [(p.pid, p.usedGpuMemory) for p in n.nvmlDeviceGetComputeRunningProcesses(gpu)]
-    gpus.append(dict(uuid=n.nvmlDeviceGetUUID(gpu), usable=m.total - m.reserved, free=m.free,
-                     used=m.total - m.reserved - m.free, pids=pids))
-print(json.dumps(gpus))
+# The driver's own figures, by none of the product's code, for each line that it reads. It keeps
+# NVML closed in between, since tests look at who has the driver open.
+_READER = """
+import json, sys, pynvml as n
+for _ in sys.stdin:
+    n.nvmlInit()
+    gpus = []
+    for index in range(n.nvmlDeviceGetCount()):
+        gpu = n.nvmlDeviceGetHandleByIndex(index)
+        m = n.nvmlDeviceGetMemoryInfo(gpu, version=n.nvmlMemory_v2)
+        pids = [(p.pid, p.usedGpuMemory) for p in n.nvmlDeviceGetComputeRunningProcesses(gpu)]
+        gpus.append(dict(uuid=n.nvmlDeviceGetUUID(gpu), usable=m.total - m.reserved, free=m.free,
+                         used=m.total - m.reserved - m.free, pids=pids))
+    n.nvmlShutdown()
+    print(json.dumps(gpus), flush=True)
 """
 
 
@@ -38,6 +41,7 @@ class Machine:
         self.folder = Path(tempfile.mkdtemp(prefix="gm-", dir="/tmp"))  # short, for sockets
         self._children = []
         self._environments = {}
+        self._reader = None
         inherited = ("JPY_", "JUPYTER", *(["CUDA_", "GPUSIM_"] if simulated else []))
         self._base = {k: v for k, v in os.environ.items() if not k.startswith(inherited)} | {
             _MARK: uuid.uuid4().hex,
@@ -75,7 +79,11 @@ class Machine:
 
     def gpus(self):
         """Each GPU's uuid, usable, used and free bytes, and bytes by pid."""
-        gpus = json.loads(self.run([sys.executable, "-c", _FIGURES], check=True).stdout)
+        if self._reader is None or self._reader.poll() is not None:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self._reader = self.spawn([sys.executable, "-c", _READER], **pipes)
+        print(file=self._reader.stdin, flush=True)
+        gpus = json.loads(self._reader.stdout.readline())
         return [gpu | {"pids": dict(gpu["pids"])} for gpu in gpus]
 
     def held(self, pid, gpu=0):

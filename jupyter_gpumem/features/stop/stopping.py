@@ -150,12 +150,14 @@ def _forked_meanwhile(monitor: Monitor, before: Survey, ended: list[Process]) ->
     now = monitor.snapshot(thorough=True).grouping
     if now is None or before.grouping is None:
         return []
-    earlier = before.grouping.table.processes
+    earlier, known = before.grouping.table, [*now.table.processes.values()]
     # Only where no process of the same lineage was spared, since the fork could be that one's.
-    spared = {each.lineage for each in earlier.values() if each not in ended}
+    older = [*earlier.processes.values(), *(each for each in known if each.pid in earlier.scanned)]
+    pids = {each.pid for each in ended}
+    spared = {each.lineage for each in older if each.pid not in pids}
     lineages = {each.lineage for each in ended} - spared - {None}
-    forks = (each for each in now.table.processes.values() if each.forked)
-    return [each for each in forks if each.lineage in lineages and each.pid not in earlier]
+    forks = (each for each in known if each.forked and each.pid not in earlier.scanned)
+    return [each for each in forks if each.lineage in lineages]
 
 
 def settle(monitor: Monitor, before: Survey, pids: set[int]) -> tuple[Survey, int | None]:

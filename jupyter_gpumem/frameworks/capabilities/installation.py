@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core import patches
+from ...core import faults, patches
 
 
 def release_of(version: str) -> tuple[int, ...]:
@@ -73,17 +74,18 @@ class Installation(ABC):
     def prepare(self) -> None:
         """Called once, when the session begins."""
         if self.imported():
-            self._observe()
+            self._begin_observing()
         else:
-            patches.after_import(self.package, self._observe_import)
+            patches.after_import(self.package, functools.partial(self._begin_observing, True))
 
-    def _observe_import(self) -> None:
-        self._importing = True
-        self._observe()
+    def _begin_observing(self, importing: bool = False) -> None:
+        self._importing = importing
+        with faults.contained(f"following {self.title}"):
+            self._observe()
         self._importing = False
 
     def _observe(self) -> None:  # noqa: B027 (optional)
-        """Begin to follow what the framework keeps no record of. It must not raise."""
+        """Begin to follow what the framework keeps no record of."""
 
     def forget_devices(self) -> None:  # noqa: B027 (optional)
         """The choice of GPUs has changed before CUDA's start. Drop what was cached about them."""

@@ -13,7 +13,7 @@ import collections
 import os
 import time
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -100,7 +100,8 @@ class Scanner:
             entry.details = None  # it may have changed its user
             if entry.has_cuda:
                 entry.read_nodes(pid, reading.node_folder, again=True)
-        self._table = self._build(listed, kernels, reading.node_folder, search=any(unexplained))
+        table = self._build(listed, kernels, reading.node_folder, search=any(unexplained))
+        self._table = replace(table, scanned=frozenset(self._entries))
         self._asked = asked
         forks = (each for each in self._table.processes.values() if each.forked and each.has_cuda)
         self._forking = listed.intersection(fork.ppid for fork in forks) & self._entries.keys()
