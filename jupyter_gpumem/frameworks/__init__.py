@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..core import cuda
 from ..core.messages import Counters
 from .base import Framework
+from .base import counters_on as counters_on
 from .cupy import CuPy
 from .jax import Jax
 from .paddle import Paddle
@@ -33,8 +34,3 @@ def growth_environment(frameworks: list[Framework]) -> dict[str, str]:
     """The variables that make these frameworks take memory on demand."""
     variables = (each.growth_variable for each in frameworks)
     return {variable.name: variable.values[0] for variable in variables if variable}
-
-
-def counters_on(device: cuda.Device, frameworks: list[Framework]) -> dict[Framework, Counters]:
-    """The counters of each framework that runs on a device."""
-    return {each: counters for each in frameworks if (counters := each.counters(device))}

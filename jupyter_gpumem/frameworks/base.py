@@ -1,5 +1,7 @@
 """What every framework adapter provides."""
 
+from ..core import cuda
+from ..core.messages import Counters
 from .capabilities.allocator import Allocator
 from .capabilities.arrays import Arrays
 from .capabilities.errors import Errors
@@ -10,3 +12,8 @@ from .capabilities.tracing import Tracer
 class Framework(Limiting, Allocator, Arrays, Errors):
     def __init__(self) -> None:
         self.tracer = Tracer()
+
+
+def counters_on(device: cuda.Device, frameworks: list[Framework]) -> dict[Framework, Counters]:
+    """The counters of each framework that runs on a device."""
+    return {each: counters for each in frameworks if (counters := each.counters(device))}

@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from ...core import cuda, faults
-from .. import counters_on
-from ..base import Framework
+from ..base import Framework, counters_on
 from ..capabilities.tracing import Stack
 from . import movable
 from .adapter import PyTorch
