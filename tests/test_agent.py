@@ -10,8 +10,8 @@ import stat
 import psutil
 import pytest
 
+from jupyter_gpumem import PROTOCOL
 from jupyter_gpumem.core.folder import runtime_folder, socket_path
-from jupyter_gpumem.core.messages import PROTOCOL
 from tests.support import wait_for
 
 LOAD = "%load_ext jupyter_gpumem"

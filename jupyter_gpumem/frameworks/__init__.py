@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from ..core import cuda
-from ..core.messages import Counters
 from .base import Framework
 from .base import counters_on as counters_on
 from .cupy import CuPy

@@ -88,9 +88,10 @@ class Place:
 _VIEWER = """
 import json, logging, os, sys, threading
 from jupyter_gpumem.machine.readings import Viewer
-from jupyter_gpumem.actions import policy, stop
+from jupyter_gpumem import policy
+from jupyter_gpumem.features.stop import stopping as stop
 from jupyter_gpumem.monitor.monitor import Monitor
-from jupyter_gpumem.render.text import snapshot_text
+from jupyter_gpumem.monitor.text import snapshot_text
 logging.basicConfig(stream=sys.stdout, format="LOG %(message)s")
 monitor = Monitor(Viewer(os.getpid(), is_server=True), log=logging.getLogger())
 snapshot = monitor.snapshot

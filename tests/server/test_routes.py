@@ -25,6 +25,7 @@ c.ServerApp.allow_unauthenticated_access = False
 EVERYTHING = {"read", "write", "execute"}
 # With these bodies, a request that is allowed changes nothing.
 TABLE = [
+    ("GET", "holders/{id}/ended?action=stop&since=0", None, "read", 404),
     ("GET", "snapshot", None, "read", 200),
     ("GET", "holders/{id}/why", None, "execute", 200),
     ("GET", "holders/{id}/history", None, "execute", 200),
@@ -68,7 +69,9 @@ def message_of(response, status):
 def test_the_table_has_every_route(server):
     assert server.url.endswith("/user/a%40b/")
     for pattern, _ in ROUTES:
-        assert any(re.fullmatch(pattern, f"/gpumem/{row[1]}") for row in TABLE), pattern
+        assert any(re.fullmatch(pattern, f"/gpumem/{row[1].partition('?')[0]}") for row in TABLE), (
+            pattern
+        )
 
 
 @pytest.mark.parametrize(("method", "path", "body", "needed", "status"), TABLE)
