@@ -10,7 +10,7 @@ import stat
 import psutil
 import pytest
 
-from jupyter_gpumem import PROTOCOL
+from jupyter_gpumem import PROTOCOL, __version__
 from jupyter_gpumem.core.folder import runtime_folder, socket_path
 from tests.support import wait_for
 
@@ -34,6 +34,7 @@ class Agent:
 
             def replies():
                 for reply in map(json.loads, lines):
+                    assert (reply.pop("protocol"), reply.pop("version")) == (PROTOCOL, __version__)
                     if "ask" in reply:
                         connection.sendall(b"[]\n")
                     else:
