@@ -16,7 +16,7 @@ from tests.support import GIB
 from tests.support.kernel import Kernel
 from tests.support.machine import Machine
 
-ROUNDS, TOTAL, TIME_TARGET, RAM_TARGET = 5, 2 * GIB, 1.3, 1.1
+ROUNDS, TOTAL, TIME_TARGET, RAM_TARGET = 5, 2 * GIB, 1.2, 1.1
 SESSION = """
 import ctypes, time, psutil, torch, jupyter_gpumem as gm
 def timed(work):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import io
 import json
 import os
@@ -17,6 +18,7 @@ from .core.sizes import join_duration
 from .core.terminal import DONE, FAILED
 from .machine.processes.scanner import SHORTEST_INTERVAL
 from .machine.readings import Viewer
+from .monitor import remote
 from .monitor.monitor import Monitor
 from .monitor.text import snapshot_text
 
@@ -38,6 +40,10 @@ def _parser() -> argparse.ArgumentParser:
         if command.terminal:
             own = commands.add_parser(command.name, help=command.help, allow_abbrev=False)
             command.parser(own).set_defaults(work=command.terminal)
+        elif command.by_pid:
+            own = commands.add_parser(command.name, help=f"in a kernel of yours, {command.help}")
+            own.add_argument("pid", type=int, metavar="PID", help="any pid of that kernel")
+            own.set_defaults(work=functools.partial(remote.run, command))
     return parser
 
 

@@ -8,19 +8,24 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 from . import PROTOCOL, frameworks
 from .commands import COMMANDS
 from .core import cuda, faults
 from .core.folder import runtime_folder
-from .core.messages import Facts, ReadGpus, Result, Status
+from .core.messages import Counters, DeviceKey, Facts, ReadGpus, Result, Status
 from .core.shell import CellResult, Shell
 from .features.diagnose import failure
 from .features.history.leaks import Leaks
 from .features.history.record import Record
 from .features.limit.settings import Settings
+from .features.park import ram
+from .features.park.activity import Activity
+from .features.park.idle import IdleParking
 from .features.park.parked import ParkedStorages
+from .features.park.returning import Returning
 from .frameworks.base import Framework
 from .runtime import borrowed
 from .runtime.agent import Agent
@@ -45,7 +50,7 @@ class Session:
         self._changes = 0
         self._failures = self._shared.get(failure.Failures)
         self._record, self._leaks = self._shared.get(Record), self._shared.get(Leaks)
-        parked = self._shared.get(ParkedStorages)
+        self._idle, parked = self._shared.get(IdleParking), self._shared.get(ParkedStorages)
         self._record.parked = lambda ordinal: parked.by_gpu()[ordinal] if parked else 0
         self.notices: list[str] = []  # to show under the cell that has just ended
         self.cells.executed.append(self._after_execution)
@@ -72,6 +77,8 @@ class Session:
         settings = self._shared.get(Settings)
         handed = str(settings.limit) if settings.limit else None, settings.children
         settings.set_limit("off", [])
+        with contextlib.suppress(ValueError):  # without room, they stay usable in RAM
+            self.run("unpark", list, {})
         self.cells.leave()
         if self._agent:
             self._agent.close()
@@ -109,6 +116,11 @@ class Session:
         if self.cells.busy:
             with faults.contained("sampling a cell's peak"):
                 self._record.sample()
+        with faults.contained("following the kernel's work"):
+            context = Context(self._shared, list, self.cells)
+            self._shared.get(Activity).sample(context)
+            self._shared.get(Returning).tick(context)
+            self._idle.tick(context, lambda: self.run("park", self._shared.read_gpus, {}))
 
     def run(
         self, name: str, read_gpus: ReadGpus, arguments: Mapping[str, object], waited: bool = False
@@ -117,7 +129,7 @@ class Session:
         if work is None:
             raise ValueError(f"this kernel's jupyter_gpumem has no {name}")
         context = Context(self._shared, read_gpus, self.cells, waited)
-        event, between_cells = COMMANDS[name].event, not self.cells.busy
+        event, between_cells = COMMANDS[name].event(arguments), not self.cells.busy
         if event and between_cells:
             self._record.begin()
         result = _without_frames(name, lambda: work(context, **arguments))
@@ -128,6 +140,8 @@ class Session:
         if COMMANDS[name].changes and COMMANDS[name].permission:
             self._changes += 1
             self._failures.is_current = False
+            self._shared.get(Activity).restart()
+            self._idle.restart()
         if self._shared.get(ParkedStorages) and self.cells.shell:
             borrowed.add_magic(
                 self.cells.shell, COMMANDS, lambda n, a: self.run(n, self._shared.read_gpus, a)
@@ -162,7 +176,9 @@ class Session:
             failure=self._failures.latest,
             failure_is_current=self._failures.is_current,
             parked=parked.bytes,
-            can_park=frameworks.can_park(active),
+            working=(working := self._shared.get(Activity).is_working),
+            can_park=not working and frameworks.can_park(active) and _fits_in_ram(allocators),
+            idle_park=self._idle.seconds,
             progress=parked.progress.text,
             leak=self._leaks.latest,
         )
@@ -171,6 +187,13 @@ class Session:
     def current_failure(self) -> Facts | None:
         """The facts, if the cell that has just ended ran out of memory."""
         return self._failures.latest if self._failures.is_current else None
+
+
+def _fits_in_ram(allocators: Mapping[DeviceKey, Mapping[str, Counters]]) -> bool:
+    in_use = sum(c["allocated"] or 0 for each in allocators.values() for c in each.values())
+    with contextlib.suppress(OSError):
+        return in_use <= ram.available()[0]
+    return False
 
 
 def _without_frames(name: str, work: Callable[[], T]) -> T:
@@ -209,5 +232,8 @@ def attach(
     own = session.status()["limit"]  # a start-up file's own limit goes before the default
     if limit := lasting or (None if own else defaults["limit"]):
         session.run("limit", list, {"limit": limit})
+    if defaults["idle_park"] and session.status()["idle_park"] is None:
+        session.run("park", list, {"idle": defaults["idle_park"]})
+    session._idle.report = Path(address).with_suffix(".log") if address else None
     session.read_gpus_with(functools.partial(borrowed.read_gpus, python, source))
     return address

@@ -28,6 +28,7 @@ _TESTS = (
     "tests/machine/test_real_driver.py",
     "tests/frameworks/test_contract.py",
     "tests/frameworks/test_park.py",
+    "tests/frameworks/test_park_card.py",
     "tests/frameworks/test_limit_matrix.py",
     "tests/frameworks/test_cupy_paddle.py",
     "tests/frameworks",

@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Union
 
+TIME = "TIME"  # as a metavar, it lets the value have spaces
 Completion = Literal["variables", "gpus"]  # what Tab offers
 
 
@@ -24,17 +25,18 @@ class Flag(NamedTuple):
 
 
 class Option(NamedTuple):
-    """A flag with a value, for the magic and the terminal. No request can carry one."""
+    """A flag with a value."""
 
     name: str
     help: str
     metavar: str
+    in_json: bool = False  # whether a request can carry it
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{self.name}", metavar=self.metavar, help=self.help)
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, object]:
-        return {}
+        return {self.name: body.get(self.name)} if self.in_json else {}
 
 
 class Words(NamedTuple):
@@ -102,5 +104,5 @@ def _parse_switch(word: str) -> bool:
 Argument = Union[Flag, Option, Words, Carried, Value]
 
 ON = Option("on", "do it in the workers of this Dask client", "CLIENT")
-TIMEOUT = Option("timeout", "give up after this long, as in 30m or 2h", "TIME")
+TIMEOUT = Option("timeout", "give up after this long, as in 30m or 2h", TIME)
 SWITCH = Value("on", "without it, show the state", "on|off", _parse_switch, keywords=("on", "off"))

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from . import words
-from .arguments import TIMEOUT, Argument, Value
+from .arguments import TIME, Argument, Option, Value
 from .messages import Answer, Event, Result
 from .sizes import join_duration
 
@@ -54,12 +54,13 @@ class Command(NamedTuple):
     terminal: Callable[..., int] | None = None
 
     magic: bool = True  # whether %gpumem has it
+    by_pid: bool = False  # whether `jupyter gpumem NAME PID` runs it in another kernel
     synonyms: tuple[str, ...] = ()  # what people type for it
     permission: Permission | None = None  # with it, there is a route
     label: str | None = None  # with it too, a row's menu has an entry that shows the message
     changes: bool = True  # a command that changes nothing is a GET, and allowed when read-only
     any_thread: bool = False  # it only reads our own records, so it does not wait for a cell
-    event: Event | None = None  # its mark in the history
+    event: Callable[[Result], Event | None] = lambda _: None  # from its arguments, for the history
     with_causes: bool = False  # its result gets those of the latest out-of-memory error
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, Any]:
@@ -72,7 +73,10 @@ class Command(NamedTuple):
         for argument in self.arguments:
             if argument is not value:
                 argument.add_to(parser)
-        given = join_duration(words.split(rest, at_commas=value is None), f"--{TIMEOUT.name}")
+        given = words.split(rest, at_commas=value is None)
+        for argument in self.arguments:
+            if isinstance(argument, Option) and argument.metavar == TIME:
+                given = join_duration(given, f"--{argument.name}")
         if value is None:
             return vars(parser.parse_intermixed_args(given))
         if variable := re.match(r"[^'\"]*\$(\w+)", rest):  # IPython leaves what it cannot expand

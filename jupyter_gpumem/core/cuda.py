@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .messages import DeviceKey
 
 _NOT_INITIALIZED, _STUB_LIBRARY = 3, 34  # the toolkit's stub answers every call with 34
-_NAME = "libcuda.so.1"
+LIBRARY = "libcuda.so.1"
 _library: ctypes.CDLL | None = None
 _known: dict[int, tuple[int, DeviceKey, int]] = {}  # handle, key and size, which cuInit fixes
 
@@ -33,8 +33,8 @@ def _driver(*, load: bool = False) -> ctypes.CDLL | None:
         # Most kernels have not loaded it. CDLL would raise, and a debugger can pause on that.
         dlopen = ctypes.CDLL(None).dlopen
         dlopen.restype = ctypes.c_void_p
-        if dlopen(_NAME.encode(), os.RTLD_NOW | (0 if load else os.RTLD_NOLOAD)):
-            _library = ctypes.CDLL(_NAME)
+        if dlopen(LIBRARY.encode(), os.RTLD_NOW | (0 if load else os.RTLD_NOLOAD)):
+            _library = ctypes.CDLL(LIBRARY)
     return _library
 
 

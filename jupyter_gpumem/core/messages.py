@@ -137,7 +137,9 @@ class Status(TypedDict):
     failure: Facts | None  # the latest out-of-memory error
     failure_is_current: bool
     parked: int  # bytes in RAM
+    working: bool  # on the GPU, outside any cell
     can_park: bool
+    idle_park: float | None  # the idle seconds after which it parks
     progress: str | None  # of a long command
     leak: Leak | None
 

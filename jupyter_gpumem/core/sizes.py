@@ -104,7 +104,11 @@ def parse_size(value: object) -> int:
     """A size with a unit, or from Python a number of bytes."""
     if type(value) is int and value >= MIB:
         return value
-    if isinstance(value, str) and re.search(r"\d\s*[kmgt]", value.lower()):
+    if (
+        isinstance(value, str)
+        and len(value) <= _LONGEST
+        and re.search(r"\d\s*[kmgt]", value.lower())
+    ):
         limit = parse_limit(value)
         if limit and limit.size:
             return limit.size

@@ -12,6 +12,7 @@ from .torch.adapter import PyTorch
 from .torch.move import Mover as Mover
 from .torch.move import Slot as Slot
 from .torch.move import is_possible
+from .torch.move import save as save
 
 _ADAPTERS: tuple[type[Framework], ...] = (PyTorch, TensorFlow, Jax, Paddle, CuPy)
 # The packages of the frameworks and of the libraries whose classes are their models.

@@ -111,7 +111,7 @@ def _add_threads(search: Search) -> None:
         while frame:
             is_function = frame.f_code.co_flags & 1  # CO_OPTIMIZED
             if is_function and (not is_caller or frame.f_globals is search.shell.user_global_ns):
-                values += _locals_of(search, frame)
+                values += locals_of(search, frame)
             frame = frame.f_back
         label = (
             "the calling function" if is_caller else f"thread {thread.name if thread else ident}"
@@ -122,7 +122,7 @@ def _add_threads(search: Search) -> None:
         search.begin(root, values)
 
 
-def _locals_of(search: Search, frame: types.FrameType) -> list[object]:
+def locals_of(search: Search, frame: types.FrameType) -> list[object]:
     """Before Python 3.13, `f_locals` refills the very dictionary that `locals()` returns."""
     if sys.version_info >= (3, 13):
         return list(frame.f_locals.values())

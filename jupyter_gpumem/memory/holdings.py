@@ -6,10 +6,10 @@ import collections
 import functools
 import operator
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..core.messages import Role, Step
-from ..core.remedies import ALL, step
+from ..core.remedies import ALL, listed, step
 from ..core.sizes import MIB
 from ..frameworks import models
 from ..frameworks.base import Framework
@@ -24,6 +24,7 @@ from .walk import Key, Root
 
 _KINDS = ("variable", "library", "output", "traceback", "unreachable")
 _ROLES = ("weights", "optimizer", "hooks", None)
+_MOST_ITEMS = 8
 _BYTES, _VIEWED = operator.attrgetter("bytes"), operator.attrgetter("viewed")
 
 
@@ -123,12 +124,12 @@ class Holdings:
             graph_only = root.kind == "variable" and self.is_mostly_graph(holding)
             keys = root.in_graph.intersection(holding.blocks) if graph_only else holding.blocks
         holders = self.holders(holding, keys)
-        if items := [each.path for each in holders if each.goes_alone]:
+        if alone := [each.path for each in holders if each.goes_alone]:
             # What contains an item lets go of it when the item is deleted.
             holders = {
                 each: own
                 for each, own in holders.items()
-                if not any(paths.is_below(item, each.path) for item in items)
+                if not any(paths.is_below(item, each.path) for item in alone)
             }
         if root.model and role in root.model.calls:
             # The call replaces the data of each parameter, whoever refers to the parameter.
@@ -144,10 +145,13 @@ class Holdings:
         deleted = {
             id(each.value) for each in holders if each.kind == "variable" and each.path == each.name
         }
-        steps = []
+        steps: list[Step] = []
         for each, own in holders.items():
             if each.form == "fixed":
                 return None
+            if each is not root and (items := self._items_with(each, own)):
+                steps += (self._aimed(self._deletion(item), item) for item in items)
+                continue
             found = self._step(each, own, role)
             if each.kind == "output" and id(each.value) in deleted:
                 continue  # an output that is the variable itself goes with the name
@@ -157,6 +161,24 @@ class Holdings:
                 others = (other for other in self.search.roots if each in other.reaches)
                 steps += (self._aimed(self._deletion(other), other) for other in others)
         return steps
+
+    def _items_with(self, root: Root, keys: set[Key]) -> list[Root]:
+        """The few items by which a container keeps another holder's blocks, if they have paths."""
+        if root.form != "container" or root.goes_alone is False or keys <= root.in_graph:
+            return []
+        members = self.search.members.of(root.value)
+        if len(members) != len(root.value):
+            return []
+        items = []
+        for suffix, value in members.items():
+            item = Root(root.kind, root.path + suffix, value, root.name)
+            collections.deque(self.search.walker.walk(item, [value]), maxlen=0)
+            if own := keys & item.blocks.keys():
+                inner = replace(item, form="container")
+                is_container = paths.is_one_of(value, paths.CONTAINERS)
+                items += (is_container and self._items_with(inner, own)) or [item]
+        covered = keys <= {key for item in items for key in item.blocks}
+        return items if covered and len(items) <= _MOST_ITEMS else []
 
     def _aimed(self, found: Step, root: Root) -> Step:
         if found["path"] == ALL or (found["path"] and root.path):
@@ -207,5 +229,8 @@ class Holdings:
         if not root.path:
             return step(ALL, "the outputs and tracebacks that alone hold GPU memory")
         if root.form == "container":
-            return step(f"{root.path}[...]", f"the items of {root.path}")
+            rows = self.search.roots if root.goes_alone else ()  # those of `why PATH`
+            below = [row.path for row in rows if row.blocks and paths.is_below(row.path, root.path)]
+            also = f" (also {listed(sorted(below), most=3)})" if below else ""
+            return step(f"{root.path}[...]", f"the items of {root.path}{also}")
         return step(root.path, root.path)

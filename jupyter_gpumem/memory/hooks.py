@@ -26,7 +26,7 @@ from .paths import Place
 Meanings = list[Any]
 _Definition = Union[ast.FunctionDef, ast.Lambda]
 _WRITES = {"add", "append", "appendleft", "extend", "insert", "setdefault", "update"}
-_CALL_DEPTH = 3
+_CALL_DEPTH = _RECORD_DEPTH = 3
 
 
 class Stores:
@@ -47,19 +47,23 @@ class Stores:
         def goes(item: object) -> bool:
             return id(item) not in self.containers and is_on_gpu(item)
 
+        rest = functools.partial(_without_gpu_memory, goes, _RECORD_DEPTH)
         for identity, container in self.containers.items():
             if paths.is_one_of(container, paths.MAPPINGS):
                 keys = self.keys[identity]
                 for key, item in list(container.items()):
-                    if (keys is None or key in keys) and goes(item):
-                        del container[key]
+                    if keys is None or key in keys:
+                        if left := rest(item):
+                            container[key] = left[0]
+                        else:
+                            del container[key]
             else:
-                staying = [item for item in container if not goes(item)]
+                staying = [left for item in container for left in rest(item)]
                 container.clear()
                 (container.update if type(container) is set else container.extend)(staying)
         for place in self.places.values():
             if goes(place.value):
-                object.__setattr__(place.owner, str(place.key), None)
+                object.__setattr__(place.owner, str(place.key), next(iter(rest(place.value)), None))
 
     def write(self, containers: Meanings, keys: Meanings) -> None:
         for each in containers:
@@ -191,6 +195,18 @@ class _Body(ast.NodeVisitor):
             elif paths.is_one_of(each, paths.SEQUENCES):
                 found += itertools.islice(each, paths.MOST_MEMBERS)
         return found
+
+
+def _without_gpu_memory(goes: Callable[[object], bool], depth: int, item: Any) -> list[object]:
+    """A copy of a stored record with its other data, or nothing if it has no other data."""
+    if not goes(item):
+        return [item]
+    rest = functools.partial(_without_gpu_memory, goes, depth - 1)
+    if depth and type(item) is dict:
+        kept = {key: left for key, value in item.items() for left in rest(value)}
+        return [kept] if kept else []
+    parts = list(map(rest, item)) if depth and paths.is_one_of(item, (list, tuple)) else []
+    return [type(item)(left[0] if left else None for left in parts)] if any(parts) else []
 
 
 def _keys(meanings: Meanings) -> Meanings:

@@ -20,7 +20,7 @@ MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict)
 LRU_CACHE = type(functools.lru_cache(id))
 MOST_MEMBERS = 200
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-MOST_CHARACTERS, _MOST_STEPS = 1000, 100
+MOST_CHARACTERS, MOST_STEPS = 1000, 100
 # Those that can be typed in a magic's line, where IPython expands $name and {name}.
 _KEY = re.compile(r"[\w./:#,=+@%()-]+(?: [\w./:#,=+@%()-]+)*")
 _STEP = re.compile(r"\.(\w+)|\[(-?[0-9]{1,18})\]|\['([^']*)'\]|\[\"([^\"]*)\"\]")
@@ -144,9 +144,9 @@ def is_below(path: str, other: str) -> bool:
 
 
 def check_length(path: str) -> None:
-    if len(path) > MOST_CHARACTERS or len(_STEP.findall(path)) > _MOST_STEPS:
+    if len(path) > MOST_CHARACTERS or len(_STEP.findall(path)) > MOST_STEPS:
         raise ValueError(
-            f"a path can have at most {MOST_CHARACTERS:,} characters and {_MOST_STEPS} steps"
+            f"a path can have at most {MOST_CHARACTERS:,} characters and {MOST_STEPS} steps"
         )
 
 

@@ -108,7 +108,9 @@ def _weighed(
     contents = Contents(search, place.value)
     if contents.may_hold_gpu_memory:
         blocks = contents.root.blocks if removal.value is not None else {}
-        return removal._replace(sizes={key: block.bytes for key, block in blocks.items()})
+        graph = contents.root.in_graph  # which refers to a model's weights, and does not own them
+        own = (key for key in blocks if key not in graph or key in contents.root.unowned)
+        return removal._replace(sizes={key: blocks[key].bytes for key in own})
     if not is_the_users:
         raise ValueError(f"{removal.path} belongs to a module, and holds no GPU memory")
     is_whole = place.owner is None and removal.value is not None
@@ -156,5 +158,8 @@ def _detach(context: Context, value: object) -> None:
         root = Root("variable", "", None)
         collections.deque(search.walker.walk(root, [value]), maxlen=0)
         for framework, array in root.graphs:
-            if framework.can_detach(array):
+            is_on_gpu = (
+                search.walker.arrays[id(array)][1] or Contents(search, array).may_hold_gpu_memory
+            )
+            if is_on_gpu and framework.can_detach(array):
                 framework.detach(array)

@@ -63,6 +63,12 @@ def attribute(
         holder = outline._replace(bytes=total, devices=uses)
         if kernel or status:
             holder = _as_kernel(holder, kernel, status, now, started_as=group.root.notebook)
+        children = (
+            each for each in group.members if each.pid != agent and each.pid in listed.users
+        )
+        is_working = status and (status["working"] or any(child.working for child in children))
+        if is_working and holder.state in ("idle", "unused"):
+            holder = holder._replace(state="working", idle_seconds=None)
         holders.append(holder)
     holders += (
         _without_process(kernel, now)
@@ -187,7 +193,9 @@ def _as_kernel(
         state, since = "busy" if busy else "idle", status["idle_since"]
         limit, problem = status["limit"], status["limit_problem"]
         note = (status["progress"] or "").strip() or holder.note
-        holder = holder._replace(parked_bytes=status["parked"], note=note)
+        holder = holder._replace(
+            parked_bytes=status["parked"], idle_park_seconds=status["idle_park"], note=note
+        )
     name, kernel_id = holder.name, None
     if kernel:
         since = kernel.last_activity or since

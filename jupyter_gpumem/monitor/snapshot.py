@@ -12,8 +12,11 @@ SCHEMA = 1
 OTHER_USER = "another user"
 
 HolderKind = Literal["kernel", "process"]
+# Working: a thread or a child uses the GPU between cells.
 # A kernel of the asking server can also be restarting or dead.
-HolderState = Literal["starting", "busy", "idle", "unused", "detached", "restarting", "dead"]
+HolderState = Literal[
+    "starting", "busy", "working", "idle", "unused", "detached", "restarting", "dead"
+]
 # Where a size comes from. Unattributed: it may hold some of what nobody is listed for.
 Source = Literal["driver", "framework", "unattributed"]
 
@@ -52,6 +55,7 @@ class Holder(NamedTuple):
     foreign: bool = False
     current: bool = False  # the kernel that is asking
     parked_bytes: int = 0  # of its tensors, in RAM
+    idle_park_seconds: float | None = None  # it parks after being idle this long
 
     def to_dict(self) -> dict[str, object]:
         return self._asdict() | {

@@ -104,17 +104,25 @@ def free(*names: str, all: bool = False, on: Any = None) -> Release | cluster.Cl
     return release(local.run("free", names=names, all=bool(all)))
 
 
-def park() -> Parking:
-    """Move this kernel's GPU tensors to RAM. The next cell brings them back.
+def park(*paths: str, idle: float | str | None = None) -> Parking:
+    """Move this kernel's GPU tensors to RAM. A cell that uses them brings them back.
 
-    Where that would not be safe, it raises ValueError and changes nothing.
+    With paths, move only those; they stay in RAM, and can be used there, until `unpark`.
+    With `idle`, in seconds or as in "30m", park from now on whenever the kernel has been idle for
+    that long; "off" ends that. Where parking would not be safe, it raises ValueError.
     """
-    return parking(local.run("park"))
+    if wrong := [type(path).__name__ for path in paths if not isinstance(path, str)]:
+        del paths  # or this error's traceback would keep the very object alive
+        raise ValueError(f'park takes names, as in park("model"), not a {wrong[0]}')
+    return parking(local.run("park", names=paths, idle=idle))
 
 
-def unpark(wait: bool = False) -> Parking:
-    """Bring them all back now. If the GPU has no room, wait for it or raise ValueError."""
-    return parking(local.run("unpark", wait=bool(wait)))
+def unpark(*paths: str, wait: bool = False) -> Parking:
+    """Bring these back now, or all. If the GPU has no room, wait for it or raise ValueError."""
+    if wrong := [type(path).__name__ for path in paths if not isinstance(path, str)]:
+        del paths
+        raise ValueError(f'unpark takes names, as in unpark("model"), not a {wrong[0]}')
+    return parking(local.run("unpark", names=paths, wait=bool(wait)))
 
 
 def history() -> histories.History:

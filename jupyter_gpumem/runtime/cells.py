@@ -100,6 +100,18 @@ class Cells:
         is_main = threading.current_thread() is threading.main_thread()
         return is_main and self._running <= {threading.get_ident()}
 
+    def interrupt(self) -> None:
+        """Stop the cell that is about to run. IPython prints an event's error, and goes on."""
+        transformers = self.shell.ast_transformers if self.shell else []
+        rejected = sys.modules["IPython.core.error"].InputRejected
+
+        class Interruption:
+            def visit(self, tree: object) -> None:
+                transformers.remove(self)
+                raise rejected("interrupted before the cell began")
+
+        transformers.append(Interruption())
+
     def submit(self, job: Callable[[], None]) -> None:
         """Queue a job from any thread. It must not raise."""
         self._jobs.append(job)

@@ -55,6 +55,9 @@ class GpumemApp(ExtensionApp):
     idle_release_minutes = Float(
         0, min=0, help="Release the caches of a kernel that has been idle this long. 0 is never."
     ).tag(config=True)
+    idle_park_minutes = Float(
+        0, min=0, help="Park a kernel each time that it has been idle this long. 0 is never."
+    ).tag(config=True)
     metrics = Bool(False, help="Add gauges for each GPU and kernel to the server's /metrics.").tag(
         config=True
     )
@@ -69,7 +72,9 @@ class GpumemApp(ExtensionApp):
             raise ValueError("a GpumemApp setting is invalid; the warning above says which")
         server: Any = self.serverapp
         log: logging.Logger = self.log
-        defaults = Defaults(self._usable_default_limit(), self.default_growth)
+        defaults = Defaults(
+            self._usable_default_limit(), self.default_growth, self.idle_park_minutes * 60
+        )
         monitor = Monitor(Viewer(os.getpid(), is_server=True), log=log)
         self._attacher = Attacher(
             server.kernel_manager,

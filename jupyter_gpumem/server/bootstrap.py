@@ -62,6 +62,7 @@ except Exception as error:
 class Defaults(NamedTuple):
     limit: str | None
     growth: bool | None
+    idle_park: float = 0.0  # seconds
 
 
 class Started(NamedTuple):

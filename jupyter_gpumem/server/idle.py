@@ -1,13 +1,15 @@
-"""The opt-in policy that releases an idle kernel's caches, and nothing else."""
+"""The opt-in release of an idle kernel's caches, and the log of kernels that park when idle."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
 
 from ..commands import COMMANDS
+from ..core.text import printable
 from ..monitor.registry import Kernel
 from .actions import Actions
 
@@ -21,6 +23,8 @@ class IdlePolicy:
         self._releases: dict[tuple[str, float], asyncio.Task[None]] = {}
 
     def check(self, kernels: Sequence[Kernel]) -> None:
+        for kernel in kernels:
+            self._log_parking(kernel)
         if not self._seconds:
             return
         periods = [
@@ -34,6 +38,17 @@ class IdlePolicy:
             period: self._releases.get(period) or asyncio.create_task(self._release(period[0]))
             for period in periods
         }
+
+    def _log_parking(self, kernel: Kernel) -> None:
+        """A kernel parks by itself, and leaves a line beside its socket."""
+        if address := self._actions.kernels.attacher.of(kernel.id).address:
+            with contextlib.suppress(OSError):
+                report = address.with_suffix(".log")
+                lines = report.read_text(errors="replace").splitlines()
+                if lines:
+                    report.unlink()
+                for line in lines:
+                    self._log.info("%s", printable(f"Idle notebook {kernel.name}: {line}"))
 
     async def _release(self, kernel_id: str) -> None:
         kernels = self._actions.kernels

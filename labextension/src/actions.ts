@@ -44,6 +44,10 @@ export class Actions {
     return this.run(holder, action, {});
   }
 
+  parkWhenIdle(holder: Holder, idle: string): Promise<Answer> {
+    return this.run(holder, 'park', { idle });
+  }
+
   choose(holder: Holder, { name, changes }: MenuCommand): Promise<Answer> {
     return this.run(holder, name, changes ? {} : null);
   }

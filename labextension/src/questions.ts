@@ -52,7 +52,7 @@ export function toEnd(holder: Holder, shown: Snapshot, action: Ending, advice: s
     items: [describe(holder, shown)],
     consequences: [
       holder.stray ?? holder.note ?? '',
-      holder.state === 'busy' ? 'It is busy.' : '',
+      holder.state === 'busy' || holder.state === 'working' ? `It is ${holder.state}.` : '',
       holder.kind === 'kernel' ? 'All its variables will be lost.' : 'Unsaved work will be lost.',
       detached.length ? `What it has detached (${formatPids(detached)}) will remain.` : '',
       advice,

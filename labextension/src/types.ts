@@ -42,7 +42,8 @@ export interface Holder {
   user: string | null;
   pids: number[];
   kernel_id: string | null;
-  state: 'starting' | 'busy' | 'idle' | 'unused' | 'detached' | 'restarting' | 'dead' | null;
+  state:
+    'starting' | 'busy' | 'working' | 'idle' | 'unused' | 'detached' | 'restarting' | 'dead' | null;
   idle_seconds: number | null;
   stray: string | null;
   actions: Action[];
@@ -58,6 +59,8 @@ export interface Holder {
   foreign: boolean;
   current: boolean;
   parked_bytes: number;
+  /** It parks each time that it has been idle this long. */
+  idle_park_seconds: number | null;
   /** Its out-of-memory error, until it runs another cell or is freed. */
   failure?: { time: number; causes: Cause[] } | null;
   /** A cell that keeps more on each run, until the memory falls again. */

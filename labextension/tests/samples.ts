@@ -39,6 +39,7 @@ export function holder(id: string, changes: Partial<Holder> = {}): Holder {
     foreign: false,
     current: false,
     parked_bytes: 0,
+    idle_park_seconds: null,
     ...changes,
   };
 }

@@ -1,19 +1,22 @@
 """Random object graphs, parked and restored with a fault at each line. It runs beside PyTorch."""
 
+import atexit
+import contextlib
 import gc
-import itertools
 import linecache
 import random
 import sys
+import threading
 import warnings
 
 import torch
 
 from jupyter_gpumem import frameworks
-from jupyter_gpumem.features.park import parked as lots
-from jupyter_gpumem.frameworks.torch.move import GUARD
+from jupyter_gpumem.core import exclusive, pinned
+from jupyter_gpumem.features.park import parked as storages
+from jupyter_gpumem.frameworks.torch import move, pointers
 
-MOVING = (lots.__file__, sys.modules[lots.Mover.__module__].__file__)
+MOVING = {module.__file__ for module in (storages, move, pointers, pinned, exclusive)}
 
 
 def build(chance):
@@ -54,28 +57,25 @@ def build(chance):
 
 
 def read(getter):
-    """A tensor's bytes, place and storage, or None if it is guarded."""
-    try:
-        tensor = getter().detach()
-        layout = tensor.device, tensor.shape, tensor.storage_offset()
-        return tensor.cpu().tolist(), layout, tensor.untyped_storage()._cdata
-    except RuntimeError as error:
-        if GUARD not in str(error):
-            raise
-    return None
+    """A tensor's values, place and storage."""
+    tensor = getter().detach()
+    layout = tensor.device, tensor.shape, tensor.storage_offset()
+    return tensor.cpu().tolist(), layout, tensor.untyped_storage()._cdata
 
 
-def with_fault(work, step, fault):
-    """Raise the fault before the step-th line of the moving code. Return whether there was one."""
-    lines = itertools.count()
+def with_fault(work, line, fault):
+    """Raise the fault at a line of the moving code. With no line, return those that ran."""
+    counts = {}
 
     def trace(frame, event, _):
         if frame.f_code.co_filename not in MOVING:
             return None
         # Python never takes an interrupt between the end of a `with` block and its exit.
-        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
-        if event == "line" and not text.startswith("with ") and next(lines) == step:
-            raise fault
+        place = frame.f_code.co_filename, frame.f_lineno
+        if event == "line" and not linecache.getline(*place).lstrip().startswith("with "):
+            counts[place] = counts.get(place, 0) + 1
+            if line == (place, counts[place]):
+                raise fault
         return trace
 
     sys.settrace(trace)
@@ -85,48 +85,132 @@ def with_fault(work, step, fault):
         pass
     finally:
         sys.settrace(None)
-    return next(lines) > step
+        gc.enable()
+    # Each line at its first run, at its last, and at one in between.
+    return [(place, n) for place, count in counts.items() for n in {1, (count + 1) // 2, count}]
 
 
-def in_use():
-    return sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
+def figures(read_one):
+    return sum(map(read_one, range(torch.cuda.device_count())))
 
 
-def check(seed, fault):
+class Writer(threading.Thread):
+    """It writes each number to its own place, by copies, which the simulator does perform."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.tensor = torch.zeros(64, 512, dtype=torch.int64).cuda()
+        self.written, self.turn = torch.zeros(64, 512, dtype=torch.int64), threading.Lock()
+        self.count, self.is_stopped = 0, False
+        self.start()
+
+    def run(self):
+        while not self.is_stopped:
+            with self.turn:
+                row, self.count = self.count % 64, self.count + 1
+                found = self.tensor[row].cpu()  # a lost write shows at the row's next turn
+                assert torch.equal(found, self.written[row]), "a write was lost"
+                self.tensor[row].copy_(self.written[row].fill_(self.count))
+
+    def check(self):
+        assert self.is_alive()
+
+    def stop(self):
+        self.is_stopped = True
+        self.join()
+        assert torch.equal(self.tensor.cpu(), self.written)
+
+
+def check_faults(parked, seed, fault):
     getters, losses = build(random.Random(seed))
-    expected, size = list(map(read, getters)), in_use()
-    lot, faults = lots.ParkedStorages(frameworks.create()), 0
-    for move in (lot.park, lot.restore):
-        for step in itertools.count():
-            if move == lot.restore:
-                assert lot.park() == {}
-                assert in_use() == 0
-                assert set(map(read, getters)) == {None}
-            had_fault = with_fault(move, step, fault)
-            found = list(map(read, getters))
-            assert all(now in (None, then) for now, then in zip(found, expected, strict=True))
-            if fault is KeyboardInterrupt:
-                assert found in (expected, [None] * len(found)), (seed, step)
-            if step % 2:  # what a broken move has left must survive another park too
-                lot.park()
-            lot.restore()
-            assert list(map(read, getters)) == expected, (seed, step)
-            assert (bool(lot), in_use()) == (False, size), (seed, step)
-            if not had_fault:
-                break
+    writer, faults = Writer() if seed % 4 > 1 else None, 0
+    expected, size = list(map(read, getters)), figures(torch.cuda.memory_allocated)
+
+    def restore():
+        parked.restore(beside_work=bool(writer))
+        parked.sweep()
+
+    for work in (parked.park, restore):
+        parked.park() if work is restore else restore()
+        lines = with_fault(work, None, fault)
+        if writer:  # beside which each move has to wait for its moment
+            lines = random.Random(seed).sample(lines, 40)
+        for number, line in enumerate(lines):
+            if work is restore:
+                assert parked.park() == {} or writer
+                assert figures(torch.cuda.memory_allocated) == 0 or writer
+            else:
+                restore()
+            with_fault(work, line, fault)
+            assert list(map(read, getters)) == expected, (seed, line)
+            if number % 2:  # what a broken move has left must survive another park too
+                parked.park()
+            restore()
+            assert list(map(read, getters)) == expected, (seed, line)
+            gc.collect()
+            parked.sweep()
+            assert (parked.pinned_bytes, figures(torch.cuda.memory_allocated)) == (0, size), line
             faults += 1
+    if writer:
+        writer.stop()
     for loss in losses:
         loss.sum().backward()
     return faults
 
 
+def check_writes(parked):
+    """No write is lost to a move, in either direction."""
+    writer, moves = Writer(), 0
+    while moves < 40:
+        count = writer.count
+        parked.park()
+        moves += bool(parked)  # it stays while the writer's own view of it is unexplained
+        parked.restore(beside_work=True)
+        parked.sweep()
+        assert not parked
+        while writer.count < count + 64:
+            writer.check()
+    writer.stop()
+
+
+def leave_with_the_gpu_taken(parked, checkpoint):
+    """The exit handler saves from RAM."""
+    getters, losses = build(random.Random(5))
+    expected = [values for values, *_ in map(read, getters)]
+    parked.park()
+    taken = []
+    for ordinal in range(torch.cuda.device_count()):
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            while True:
+                free = torch.cuda.mem_get_info(ordinal)[0]
+                taken.append(
+                    torch.empty(max(free // 2, 1 << 20), dtype=torch.uint8, device=ordinal)
+                )
+    parked.mover.figures = lambda ordinal: (0, 0)  # as if a neighbour had taken it
+    try:
+        parked.restore()
+    except storages.NoRoomError:
+        assert [values for values, *_ in map(read, getters)] == expected
+
+        def save(*_kept):
+            torch.save({"found": [each() for each in getters], "expected": expected}, checkpoint)
+
+        atexit.register(save, taken, losses)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    lots._CHUNK = 1024  # so that small storages are copied in pieces
-    torch.cuda.init()
+    storages._ARENA = storages._BATCH = 2048  # so that small storages move in several steps
+    exclusive.PATIENCE_SECONDS = 120
+    for ordinal in range(torch.cuda.device_count()):
+        torch.empty(1, device=ordinal)
+    parked = storages.ParkedStorages(frameworks.create())
+    parked.park()
     gc.freeze()  # so that thousands of searches take seconds
     count = 0
     for seed in range(4):
-        count += check(seed, (KeyboardInterrupt, RuntimeError)[seed % 2])
+        count += check_faults(parked, seed, (KeyboardInterrupt, RuntimeError)[seed % 2])
         gc.collect()
+    check_writes(parked)
+    leave_with_the_gpu_taken(parked, sys.argv[1])
     print(count)

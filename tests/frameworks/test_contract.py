@@ -103,8 +103,7 @@ def test_why_free_the_hint_the_history_and_the_trace(notebook):
     notebook.run("%gpumem free\nstep(16)")
 
     report = notebook.run("%gpumem doctor").text
-    can_park = notebook.value("torch.__version__ >= '2.12'")
-    assert ("cannot park" in report) != can_park
+    assert "cannot park" not in report
 
 
 ODD = """
@@ -150,9 +149,8 @@ def test_an_odd_tensor_breaks_no_command_and_is_not_changed(notebook):
     assert "this step does not fit" in hint(notebook, "step(64)")
     notebook.run("%gpumem free row leaked wrapped sparse nested")
     assert in_use(notebook) < before - notebook.unit / 4
-    if notebook.value("torch.__version__ >= '2.12'"):
-        notebook.run(f"{ODD}\nassert gm.park().parked")
-        notebook.run("step(1)")
+    notebook.run(f"{ODD}\nassert gm.park().parked")
+    notebook.run("step(1)")
 
 
 HOOKS = """

@@ -69,7 +69,7 @@ def test_the_trace_gives_each_part_and_the_peak_their_lines(gpu, start_kernel, p
     assert peak == {f"In[{count}]:4": 120, f"In[{count}]:3": 40, f"In[{timed}]:3": 16}
     expected = {"first": f"In[{count}]:3", "timed": f"In[{timed}]:3"}
     expected["held by compiled code"] = f"In[{count}]:6"
-    for cells in ([], ["%gpumem park", "pass"] * 2):
+    for cells in ([], ["%gpumem park", "%gpumem unpark"] * 2):
         for cell in cells:
             notebook.run(cell)
         assert {n: p["origin"] for n, p in notebook.why().items() if p["origin"]} == expected

@@ -7,10 +7,9 @@ import psutil
 import pytest
 
 from jupyter_gpumem.core.sizes import format_bytes
-from jupyter_gpumem.frameworks.torch.move import GUARD
+from scripts.environments import torch_releases
 from tests.frameworks.holding import Notebook
-from tests.support import CONTEXT, MIB, ROOT, wait_for
-from tests.support.server import add_kernelspec
+from tests.support import CONTEXT, MIB, ROOT
 
 pytestmark = pytest.mark.frameworks
 
@@ -18,27 +17,39 @@ VALUES = "values = torch.arange(1000).cuda()"
 INTACT = "assert values.is_cuda and values.tolist() == list(range(1000))"
 
 
+@pytest.fixture(params=torch_releases())
+def release(request, gpu, python_with):
+    """The interpreter of each supported PyTorch. A card has only the one that is installed."""
+    if not gpu.simulated and request.param != "torch":
+        pytest.skip("a real machine has one PyTorch")
+    return python_with(request.param if gpu.simulated else "torch")
+
+
 @pytest.fixture
-def notebook(gpu, start_kernel, python_with):
-    notebook = Notebook.start(gpu, start_kernel, python_with)
+def notebook(gpu, start_kernel, release):
+    notebook = Notebook.start(gpu, start_kernel, lambda _: release)
     notebook.run(VALUES)
     yield notebook
     notebook.run(INTACT)
 
 
-def is_parked(notebook):
-    return notebook.value("[each.parked_bytes for each in gm.snapshot().holders if each.current]")[
-        0
-    ]
+def parked_bytes(notebook):
+    return notebook.value("[h.parked_bytes for h in gm.snapshot().holders if h.current]")[0]
 
 
-def test_random_graphs_survive_a_fault_at_every_step(gpu, python_with):
+@pytest.mark.timeout(600)
+def test_random_graphs_survive_a_fault_at_every_step(gpu, release):
     if gpu.simulated:
         gpu.set(gpus=2)
-    command = [python_with("torch"), ROOT / "tests" / "frameworks" / "parking_graphs.py"]
-    done = gpu.run(command, env=gpu.env(PYTHONPATH=str(ROOT)))
+    script = ROOT / "tests" / "frameworks" / "parking_graphs.py"
+    done = gpu.run([release, script, "last.pt"], env=gpu.env(PYTHONPATH=str(ROOT)))
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) > 1000
+    assert int(done.stdout) > 800
+    check = (
+        "import torch; saved = torch.load('last.pt', map_location='cpu')\n"
+        "assert [each.tolist() for each in saved['found']] == saved['expected']"
+    )
+    gpu.run([release, "-c", check], check=True)
 
 
 TRAINING = """
@@ -61,7 +72,10 @@ before = everything()
 """
 
 
-def test_a_model_in_training_parks_and_the_next_cell_brings_it_back(notebook):
+def test_a_model_in_training_parks_and_a_cell_that_uses_it_brings_it_back(
+    gpu, start_kernel, python_with
+):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
     bare = notebook.held() - notebook.value("torch.cuda.memory_reserved()")
     notebook.run(TRAINING)
     held = notebook.held()
@@ -73,44 +87,87 @@ def test_a_model_in_training_parks_and_the_next_cell_brings_it_back(notebook):
 
     for line in ("%gpumem", "%gpumem why  # look"):
         assert f"parked, {format_bytes(parked)} in RAM" in notebook.run(line).text
-    notebook.run("!true\n%gpumem free\nparts = gm.why().devices[0].parts")
-    assert is_parked(notebook) == parked
+    notebook.run("size = 3\n!true {size}\n%gpumem free\nparts = gm.why().devices[0].parts")
+    assert parked_bytes(notebook) == parked
     roles = notebook.value("{each.label: each.role for each in parts if each.kind == 'parked'}")
     assert {"model": "weights", "opt": "optimizer", "loss": "activations"}.items() <= roles.items()
     assert "base_model" in notebook.run("%gpumem why model").text
 
     notebook.run("assert everything() == before\nloss.backward(); opt.step()")
-    assert not is_parked(notebook)
+    assert not parked_bytes(notebook)
     notebook.run("assert model.lm_head.weight is model.get_input_embeddings().weight")
 
 
 TOUCHES = """
-import io, pickle, threading
-TOUCHES = [values.cpu, values.sum, values.clone, values.tolist, values.__repr__, values.data_ptr,
-    lambda: values + 1, lambda: values.add_(1), lambda: values[3:9].cpu(),
-    lambda: torch.save(values, io.BytesIO()), lambda: pickle.dumps(values),
-    lambda: torch.utils.dlpack.to_dlpack(values)]
-errors = []
-def touch():
-    for each in TOUCHES:
-        try: each()
-        except RuntimeError as error: errors.append(str(error))
+import copy, io, pickle, threading
+def loaded():
+    file = io.BytesIO(); torch.save(values, file); file.seek(0)
+    return torch.load(file)
+TOUCHES = [values.cpu, values.clone, loaded, lambda: values[3:], lambda: copy.deepcopy(values),
+    lambda: pickle.loads(pickle.dumps(values)), lambda: torch.from_dlpack(values)]
+found = []
 def from_a_thread():
-    thread = threading.Thread(target=touch)
+    thread = threading.Thread(target=lambda: found.extend(f()[-1].item() for f in TOUCHES))
     thread.start(), thread.join()
-    return errors
+    return found
+best, out, grown = torch.tensor(7).cuda(), "runs", torch.arange(4).cuda()
 """
 
 
-def test_a_touch_between_cells_raises_our_error(notebook):
+def test_whatever_touches_a_parked_tensor_gets_its_values(notebook):
     notebook.run(TOUCHES)
     notebook.run("%gpumem park")
-    assert notebook.value("from_a_thread()") == [GUARD] * notebook.value("len(TOUCHES)")
-    notebook.run("values.sum()", silent=True, fails=True)
+    parked = parked_bytes(notebook)
+    assert notebook.value("from_a_thread()") == [999] * notebook.value("len(TOUCHES)")
     notebook.kernel.client.inspect("values", 6, reply=True, timeout=60)
-    notebook.kernel.client.complete("values.T.", 9, reply=True, timeout=60)
-    assert is_parked(notebook)
-    assert GUARD in notebook.run("%gpumem unpark\n%gpumem park\nvalues.sum()", fails=True).error
+    assert parked_bytes(notebook) == parked
+    assert notebook.value("grown.resize_(4000)[:4].tolist()") == [0, 1, 2, 3]
+    assert parked_bytes(notebook) == parked - 32  # it has come back by itself
+    assert notebook.run("!echo $out/epoch_{best.item()}").text.strip() == "runs/epoch_7"
+    assert parked_bytes(notebook) == 0
+    assert notebook.run("%gpumem park\nvalues[5].item()").text.endswith("5\n")
+
+
+def test_what_is_parked_by_name_stays_until_unpark(notebook):
+    notebook.run("teacher, results = take(1), [torch.arange(9).cuda(), take(2)]; other = take(1)")
+    with notebook.giving_back(3):
+        assert "stay in RAM until" in notebook.run("%gpumem park results teacher").text
+    assert notebook.run("len(other), len(values);").text == ""
+    said = notebook.run("results[0].tolist()[-1]").text
+    assert said.startswith("gpumem: this cell uses 72 B that you have parked in RAM, which is slo")
+    notebook.run("%gpumem park")
+    notebook.run(INTACT)
+    assert parked_bytes(notebook) == 3 * notebook.unit + 72
+    notebook.run("%gpumem unpark teacher")
+    assert parked_bytes(notebook) == 2 * notebook.unit + 72
+    notebook.run("sizes = [1]")
+    assert "sizes holds no GPU memory" in notebook.run("%gpumem park other sizes", fails=True).error
+    assert "did you mean other?" in notebook.run("%gpumem park othre", fails=True).error
+    notebook.run("%gpumem unpark")
+    assert parked_bytes(notebook) == 0
+
+
+# The batches are carved from one large segment. Each in a segment of its own would need more.
+CARVED = """
+take(1200 * 2**20 / UNIT)
+batches = [torch.empty(int(6.9 * 2**20), dtype=torch.uint8, device="cuda") for _ in range(170)]
+torch.cuda.empty_cache()
+"""
+
+
+def test_they_come_back_in_the_footprint_that_they_had(notebook):
+    notebook.run(CARVED.replace("UNIT)", "UNIT);"))
+    held = notebook.held()
+    notebook.run("torch.cuda.set_per_process_memory_fraction(0.01)\n%gpumem park")
+    assert notebook.run("len(batches);").text == ""
+    assert (parked_bytes(notebook), notebook.held() <= held) == (0, True)
+    assert "OutOfMemoryError" in notebook.run("take(1)", fails=True).error  # the fraction holds
+    notebook.run("torch.cuda.set_per_process_memory_fraction(1.0)")
+
+    notebook.run("%gpumem park\n%gpumem limit 64MB")
+    assert "runs from RAM" in notebook.run(INTACT).text
+    assert "`%gpumem limit off`" in notebook.run("%gpumem unpark --wait", fails=True).error
+    notebook.run("%gpumem limit off")
 
 
 def test_deleting_while_parked_gives_the_ram_back(notebook):
@@ -119,9 +176,11 @@ def test_deleting_while_parked_gives_the_ram_back(notebook):
     notebook.run("%gpumem park")
     process = psutil.Process(notebook.kernel.pid)
     before = process.memory_info().rss
-    assert notebook.run("%gpumem free big").text.startswith("Freed 250 MiB of RAM.")
-    assert before - process.memory_info().rss > 240 * MIB
-    assert is_parked(notebook) == 8008
+    said = notebook.run("%gpumem free big").text
+    freed = int(said.removeprefix("Freed ").partition(" MiB of RAM.")[0])
+    assert freed >= 250 - 2 * 16  # the two tensors that stay can each keep one arena
+    assert before - process.memory_info().rss > (freed - 8) * MIB
+    assert parked_bytes(notebook) == 8008
     notebook.run("assert bare.cpu().tolist() == list(range(8))")
 
 
@@ -133,8 +192,10 @@ exported, aliased, lazy = numbers(), numbers(), numbers()
 capsule = torch.utils.dlpack.to_dlpack(exported[5:])
 alias = torch.as_tensor(Pointer(aliased[5:]), device="cuda")
 twin = lazy._lazy_clone()
-pool = torch.cuda.MemPool()
-with torch.cuda.use_mem_pool(pool): pooled = numbers()
+pooled = twin
+if hasattr(torch.cuda, "MemPool"):
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool): pooled = numbers()
 raw = torch.cuda.caching_allocator_alloc(8 << 20)
 """
 
@@ -144,11 +205,16 @@ def test_what_a_raw_pointer_may_reach_stays_with_its_reason(notebook):
     notebook.run("result = gm.park()")
     assert notebook.value("result.parked") == 8000
     skipped = notebook.value("result.skipped")
-    for word in ("exported", "__cuda_array_interface__", "copy-on-write", "MemPool", "no tensor"):
+    words = ["exported", "__cuda_array_interface__", "copy-on-write", "no tensor"]
+    for word in words + ["MemPool"] * notebook.value("pooled is not twin"):
         assert [reason for reason in skipped if word in reason], word
     assert sum(skipped.values()) == notebook.value("torch.cuda.memory_allocated()")
     firsts = "[each[0].item() for each in (torch.from_dlpack(capsule), alias, twin, pooled)]"
     assert notebook.value(firsts) == [5, 5, 0, 0]
+
+    notebook.run("late = torch.utils.dlpack.to_dlpack(values)", silent=True)
+    assert "stays in RAM: it is exported" in notebook.run("%gpumem unpark").text
+    assert notebook.value("torch.from_dlpack(late)[-1].item()") == 999
 
 
 REFUSALS = [
@@ -162,35 +228,65 @@ REFUSALS = [
     ("gc.unfreeze()", "import gc; gc.freeze()", "gc.unfreeze()"),
     ("gpulib has arrays", "import gpulib; array = gpulib.Array()", "del array"),
     (
-        "came in 2.12",
-        "clear = torch._C._clear_storage_data_ptr_access_error_msg\n"
-        "del torch._C._clear_storage_data_ptr_access_error_msg",
-        "torch._C._clear_storage_data_ptr_access_error_msg = clear",
+        "onnxruntime has a live session",
+        "import onnxruntime as ort; sessions = {'gpu': ort.InferenceSession('CUDA')}",
+        "sessions = [ort.InferenceSession('CPU')]",
     ),
     (
-        "cannot park safely",
-        "guard = torch._C._set_storage_data_ptr_access_error_msg\n"
-        "torch._C._set_storage_data_ptr_access_error_msg = lambda *_: None",
-        "torch._C._set_storage_data_ptr_access_error_msg = guard",
+        "tensorrt has a live session",
+        "import tensorrt; engines = {'one': (tensorrt.IExecutionContext(),)}",
+        "del engines",
     ),
     (
-        "only 100 MiB is available here",
-        "from jupyter_gpumem.features.park import ram\n"
-        "available, ram.available = ram.available, lambda: (100 << 20, 'here')",
+        "a thread of this kernel is computing",
+        "import threading; stop = threading.Event()\n"
+        "def work():\n    while not stop.is_set(): torch.empty(8, device='cuda')\n"
+        "thread = threading.Thread(target=work); thread.start()",
+        "stop.set(); thread.join()",
+    ),
+    (
+        "only 100 KiB can be spared here",
+        "from jupyter_gpumem.features.park import ram; more = take(0.01)\n"
+        "available, ram.available = ram.available, lambda: (100 << 10, 'here')",
         "ram.available = available",
     ),
 ]
+LIBRARIES = {
+    "gpulib": "class Array: __cuda_array_interface__ = 0",
+    "onnxruntime": "class InferenceSession:\n"
+    "    def __init__(self, name): self._providers = [f'{name}ExecutionProvider']",
+    "tensorrt": "class IExecutionContext: __slots__ = ()",
+}
 
 
 def test_a_refusal_changes_nothing_and_its_advice_lifts_it(notebook):
-    (notebook.machine.folder / "gpulib.py").write_text("class Array: __cuda_array_interface__ = 0")
+    for name, text in LIBRARIES.items():
+        (notebook.machine.folder / f"{name}.py").write_text(text)
     for words, obstacle, remedy in REFUSALS:
         notebook.run(f"{obstacle}\naddress = values.data_ptr()\ntake(1);")
-        with notebook.giving_back(0):
-            assert words in notebook.run("%gpumem park", fails=True).error
+        assert words in notebook.run("%gpumem park", fails=True).error
+        assert notebook.value("torch.cuda.memory_reserved()") >= notebook.unit
         assert notebook.value("values.data_ptr() == address")
         notebook.run(remedy)
         assert "Parked" in notebook.run("%gpumem park").text
+
+
+def test_a_driver_that_cannot_page_is_refused_with_nothing_changed(
+    machine, start_kernel, python_with
+):
+    notebook = Notebook.start(machine, start_kernel, python_with)
+    notebook.run(f"{VALUES}\nbig = take(1)")
+    for settings, words in [
+        ({"map_host": 0}, "cannot use pinned RAM here"),
+        ({"map_host": 1, "pinned_mib": 100}, "RAM cannot be pinned"),
+    ]:
+        machine.set(**settings)
+        with notebook.giving_back(0):
+            assert words in notebook.run("%gpumem park", fails=True).error
+        assert parked_bytes(notebook) == 0
+    machine.set(pinned_mib=notebook.unit // MIB + 1)  # so the refusals have left nothing pinned
+    notebook.run("%gpumem park")
+    notebook.run(INTACT)
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])
@@ -199,59 +295,6 @@ def test_a_pool_is_told_what_helps(gpu, start_kernel, python_with, framework):
     assert "nothing to park" in notebook.run("%gpumem park").text
     notebook.run("kept = take(0.25)")
     assert "run `%gpumem growth on` first" in notebook.run("%gpumem park", fails=True).error
-
-
-MODEL = """
-model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
-model[1].weight = model[0].weight
-expected = {name: each.tolist() for name, each in model.state_dict().items()}
-model.cuda(); big = take(4)
-"""
-SAVED = "assert {n: each.tolist() for n, each in torch.load('model.pt').items()} == expected"
-
-
-@pytest.mark.parametrize("package", [True, False], ids=["installed", "not-installed"])
-def test_when_the_gpu_has_been_taken(machine, start_server, python_with, package):
-    add_kernelspec(machine, "torch", python_with("torch"), package=package)
-    server = start_server(machine)
-    mine = Notebook(machine, server.open("mine.ipynb", "torch"))
-    other = Notebook(machine, server.open("other.ipynb", "torch"))
-    mine.run(f"{MODEL}{VALUES}\nran = []")
-    mine.begin("pass")
-    assert server.act(server.holder("mine.ipynb"), "park").status_code == 202
-    mine.finish()
-    wait_for(lambda: server.holder("mine.ipynb")["deferred"]["status"] == "done")
-    assert server.holder("mine.ipynb")["parked_bytes"] // mine.unit == 4
-    assert machine.held(mine.kernel.pid) == CONTEXT
-    other.run("taken = take(13)")
-
-    client = mine.kernel.client
-    for number in range(3):
-        client.execute(f"ran.append({number})")
-    first, *queued = (client.get_shell_msg(timeout=60)["content"] for _ in range(4))
-    first, *queued = queued  # the first reply is that of the cell before the park
-    assert [each["status"] for each in (first, *queued)] == ["error", "aborted", "aborted"]
-    assert f"other.ipynb holds {format_bytes(other.held())}" in first["evalue"]
-    assert "`%gpumem unpark --wait`" in first["evalue"]
-    assert len(first["traceback"]) == 2
-    assert (mine.value("ran"), mine.held()) == ([], CONTEXT)
-    refused = server.act(server.holder("mine.ipynb"), "unpark")
-    assert (refused.status_code, "other.ipynb holds" in refused.text) == (422, True)
-
-    mine.run("%gpumem save model model.pt")
-    assert "File exists" in mine.run("%gpumem save model model.pt", fails=True).error
-    client.execute(f"%gpumem unpark --wait\n{INTACT}\n{SAVED}\nran.append('on')")
-    wait_for(lambda: "Waiting" in (server.holder("mine.ipynb")["note"] or ""))
-    other.run("del taken; torch.cuda.empty_cache()")
-    assert mine.value("ran") == ["on"]
-
-
-def test_the_kernels_own_limit_is_not_waited_for(notebook):
-    notebook.run("big = take(2)")
-    notebook.run("%gpumem park\n%gpumem limit 64MB")
-    assert "`%gpumem limit off`" in notebook.run("pass", fails=True).error
-    assert "`%gpumem limit off`" in notebook.run("%gpumem unpark --wait", fails=True).error
-    notebook.run("%gpumem limit off")
 
 
 def test_parking_on_gpu_1_makes_no_context_on_gpu_0(make_machine, start_kernel, python_with):

@@ -35,6 +35,7 @@ FAULTS = ["host pids", "no pids", "no sizes", "lost", "omits the dead", "threads
 def status(gpu, allocated, cached):
     counters = {"allocated": allocated, "cached": cached, "peak": None, "limit": None}
     nothing = dict.fromkeys(["busy", "idle_since", "limit", "limit_problem", "parked", "progress"])
+    nothing |= {"working": False, "idle_park": None}
     return nothing | {"allocators": {str(gpu): {"PyTorch": counters}}}
 
 

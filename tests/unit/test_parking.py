@@ -1,45 +1,76 @@
 """The parts of parking that need no tensor."""
 
-import ast
-import ctypes
-import mmap
-
 import pytest
-from IPython.core.inputtransformer2 import TransformerManager
 
-import jupyter_gpumem as gm
 from jupyter_gpumem.core import progress
-from jupyter_gpumem.features.park import gate, ram
+from jupyter_gpumem.features.park import ram, reach
+from jupyter_gpumem.notebook import local
+from jupyter_gpumem.runtime.context import Context
 from tests.support import GIB
 
+NAMESPACE = """
+import functools, json, types
+weights, losses, size = take(1), [0.5, 0.4], 3
+run = types.SimpleNamespace(weights=weights, log={"loss": losses})
+def train(): return step()
+def step(): return [weights for _ in "x"]
+def describe(): return len(losses)
+class Loop:
+    def go(self): return train()
+class Child(Loop): pass
+loop, later = Child(), functools.partial(train)
+"""
 STAY = [
-    "# a comment",
-    "%gpumem why\n%gpumem free big",
-    "%load_ext jupyter_gpumem",
-    "!nvidia-smi",
-    "import jupyter_gpumem as tool\ntool.why()",
-    "print(gm.why().devices)",
-    "result = park()",
-    "%gpumem unpark --wait\ntrain()",
-    "gm.unpark(wait=True)\ntrain()",
+    "# weights",
+    "1 + 1",
+    "print('weights', losses, describe(), json.dumps(size))",
+    "max(run.log['loss'])",
+    "del weights",
+    "weights = None",
+    "%gpumem why weights\n%gpumem free weights",
+    "gm.why('weights')",
+    "!python train.py {size} weights",
+    "%%bash\ntrain weights",
+    "%pip install weights",
 ]
 RETURN = [
-    "pass",
-    "x = 1",
+    "weights",
+    "weights += 1",
+    "weights[0] = 1",
+    "run.weights.sum()",
+    "run.unknown_method()",
+    "f'{run}'",
+    "train()",
+    "later()",
+    "loop.go()",
+    "Child().go()",
     "%gpumem why\ntrain()",
-    "train()\n%gpumem unpark",
     "%%gpumem\ntrain()",
     "%time train()",
-    "!echo {loss}",
-    "gm.limit(size)",
-    "with gm.measure(): train()",
+    "%%time\n!true\ntrain()",
+    "time train()",
+    "!echo {weights}",
+    "!echo $size/epoch_$weights",
+    "globals()['weights']",
+    "await train()",
 ]
 
 
-@pytest.mark.parametrize("cell", STAY + RETURN)
-def test_which_cells_unpark(cell):
-    tree = ast.parse(TransformerManager().transform_cell(cell))
-    assert gate.needs_tensors(tree, {"gm": gm, "park": gm.park}) == (cell in RETURN)
+def test_which_cells_can_reach_a_tensor(notebook):
+    notebook.run(NAMESPACE)
+    session = local.session()
+    context = Context(session._shared, list, session.cells)
+    assert [cell for cell in STAY + RETURN if reach.of_cell(context, cell)] == RETURN
+
+
+def test_idle_parking_is_set_shown_and_turned_off(notebook):
+    assert "idle for 1 h" in notebook.run("%gpumem park --idle 1 hour")
+    assert "is not a time" in notebook.run("%gpumem park --idle soon", fails=True)
+    assert "takes no names" in notebook.run("%gpumem park gm --idle 5m", fails=True)
+    assert local.status()["idle_park"] == 3600
+    assert "no longer" in notebook.run("%gpumem park --idle off")
+    assert local.status()["idle_park"] is None
+    assert {cell["event"] for cell in local.run("history")["cells"]} == {None}
 
 
 VERSION_2 = {
@@ -67,22 +98,15 @@ VERSION_1 = {
 def test_a_containers_limit_counts(tmp_path, group, folder, files, expected):
     tree = {f"sys/fs/cgroup/{folder}/{name}": text for name, text in files.items()}
     tree |= {
-        "proc/meminfo": f"MemFree: 1 kB\nMemAvailable: {64 << 20} kB",
+        "proc/meminfo": f"MemFree: 1 kB\nMemAvailable: {64 << 20} kB\nMemTotal: {80 << 20} kB",
         "proc/self/cgroup": group,
     }
     for name, text in tree.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     size, where = ram.available(tmp_path)
-    assert (size, "container" in where) == (expected * GIB, expected == 2)
-
-
-def test_an_arena_gives_back_only_whole_pages_that_nothing_needs():
-    page = mmap.PAGESIZE
-    arena = ram.Arena(6 * page)
-    ctypes.memset(arena.address, 1, 6 * page)
-    arena.keep_only([(arena.address + page - 1, 2), (arena.address + 4 * page, page)])
-    assert list(ctypes.string_at(arena.address, 6 * page)[::page]) == [1, 1, 0, 0, 1, 0]
+    spare = 0.8 if expected == 2 else 8  # a tenth of the container's limit, or of the machine
+    assert (size, "container" in where) == (pytest.approx((expected - spare) * GIB), expected == 2)
 
 
 def test_progress_is_one_line_that_goes_away(capsys):

@@ -174,7 +174,7 @@ def rest(): return masks and log == {'rows': ['a note'], 'title': 'x'}
     "a lambda": """
 kept, masks = [], [take(1)]
 hook = lambda module, given, output, masks=masks: kept.append((len(masks), output))
-def rest(): return masks and not kept
+def rest(): return masks and kept == [(1, None)]
 """,
     "a nonlocal": """
 def make(mask):
@@ -280,3 +280,41 @@ def test_each_remedy_of_why_leaves_all_but_its_announced_loss(notebook, seed):
         assert focus or before - notebook.gpu.allocated >= part.bytes, case
         tried += 1
     assert tried >= 8
+
+
+@pytest.mark.parametrize(
+    ("cell", "line", "left"),
+    [
+        ("L = [take(10), take(20), take(30)]; best = L[1]", "best L[1]", "len(L) == 2"),
+        ("best = take(20); L = ['x', best, take(30)]", "best L[1]", "L[0] == 'x' and len(L) == 2"),
+        ("best = take(20); L = [[take(9), best], take(30)]", "best L[0][1]", "len(L[0]) == 1"),
+    ],
+)
+def test_the_remedy_for_a_variable_takes_only_its_item_from_a_list(notebook, cell, line, left):
+    notebook.run(cell)
+    assert remedy("best")["remedy"] == f"%gpumem free {line}"
+    assert notebook.freed_by(f"%gpumem free {line}") == 20
+    notebook.run(f"assert {left}")
+
+
+def test_a_row_for_the_rest_of_a_dictionary_names_the_rows_that_go_with_it(notebook):
+    notebook.run("grid = {(0.1, 32): take(64), 'best': take(40)}")
+    assert remedy("grid[...]", "grid")["loses"] == "the items of grid (also grid['best'])"
+
+
+def test_a_hooks_record_keeps_what_is_not_on_the_gpu():
+    log, on_gpu = [], object()
+
+    def hook(record):
+        log.append(record)
+
+    def holds(item):
+        inside = item.values() if type(item) is dict else item if type(item) is tuple else ()
+        return item is on_gpu or any(map(holds, inside))
+
+    batch = {"step": 0, "out": on_gpu}
+    for record in (batch, ("fc1", on_gpu), (on_gpu, on_gpu), on_gpu, "text"):
+        hook(record)
+    Stores([hook]).clear(holds)
+    assert log == [{"step": 0}, ("fc1", None), "text"]
+    assert batch == {"step": 0, "out": on_gpu}

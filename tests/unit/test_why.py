@@ -65,7 +65,8 @@ def test_shared_memory_counts_once_and_its_remedy_names_every_holder(notebook):
     parts = notebook.parts()
     assert (parts["big"], parts["both[...]"]) == (("variable", 64), ("variable", 8))
     assert "small" not in parts
-    assert notebook.freed_by(gm.why().devices[0].parts[0].remedy) == 72
+    assert notebook.freed_by(gm.why().devices[0].parts[0].remedy) == 64
+    assert len(notebook.names["both"]) == 1
 
 
 def test_many_variables_are_summed_in_one_row(notebook):

@@ -62,5 +62,6 @@ def _neighbours(survey: Survey, me: Holder) -> Neighbours:
         for title in POOLED.intersection(allocators)
     }
     unattributed = {each.uuid: each.unattributed for each in survey.devices if not each.shared}
-    parkable = {id_ for id_, each in statuses if each and each["can_park"] and not each["busy"]}
+    resting = {each.id for each in holders if each.state in ("idle", "unused", "detached")}
+    parkable = {id_ for id_, each in statuses if each and each["can_park"] and id_ in resting}
     return Neighbours(holders, unattributed, pools, parkable)

@@ -89,18 +89,15 @@ def _neighbour(
             remedy = remedies.after_restart(GROWTH, "in that notebook, after a restart", holder.id)
         else:
             summary = f"{holds}, of which {format_bytes(unused)} is only cached"
-            advice = f"Press Free on its row, or run `%gpumem free` there.{then}"
-            free = Button(command="free", holder=holder.id, body={})
-            remedy = remedies.make("%gpumem free", comment="in that notebook", button=free)
+            line = f"!jupyter gpumem free {holder.pids[0]}"
+            advice = f"Run `{line}`, which loses nothing.{then}"
+            remedy = remedies.make(line, button=Button(command="free", holder=holder.id, body={}))
         return cause("others", size, summary, advice, remedy)
     tensors = (use.allocated or 0) + (use.cached or 0)
     if holder.id in neighbours.parkable and tensors >= max(situation.gpu_lacked, size / 2):
-        park = Button(command="park", holder=holder.id, body={})
-        advice = (
-            "Press Park on its row, or run `%gpumem park` there: its tensors then wait "
-            "in RAM, and nothing is lost."
-        )
-        remedy = remedies.make("%gpumem park", comment="in that notebook", button=park)
+        line = f"!jupyter gpumem park {holder.pids[0]}"
+        advice = f"Park it with `{line}`: its tensors then wait in RAM, and nothing is lost."
+        remedy = remedies.make(line, button=Button(command="park", holder=holder.id, body={}))
         return cause("others", size, holds, advice + then, remedy)
     line, is_kernel = f"%gpumem kill {holder.pids[0]}", holder.kind == "kernel"
     look = (

@@ -7,7 +7,7 @@ from . import releasing, result
 COMMANDS = (
     Command(
         "free",
-        "give it back",
+        "give GPU memory back",
         (
             Words("names", "the variables or paths to release", "PATH", completes="variables"),
             Flag("all", "also outputs and tracebacks"),
@@ -18,7 +18,10 @@ COMMANDS = (
         show=result.release,
         synonyms=("clear", "empty", "release"),
         permission="execute",
-        event="free",
+        by_pid=True,
+        event=lambda _: "free",
     ),
-    Command("trim", "release only the caches", run=releasing.trim, magic=False, event="free"),
+    Command(
+        "trim", "release only the caches", run=releasing.trim, magic=False, event=lambda _: "free"
+    ),
 )

@@ -57,14 +57,13 @@ def _free(
         context.shared.get(ParkedStorages),
     )
     try:
-        if parked and any(name.endswith("[weights]") for name in names):
-            raise ValueError("the weights are parked, and so in RAM already")
         removals = removal.plan(context, names, targets)
     except ValueError as error:
         raise ValueError(f"{error}; nothing was changed") from None
     # Whoever confirmed `all` had not seen what the cell that ran in between has left.
     spared = retained.left_by_last_cell(shell) if context.waited_for_a_cell else set()
     meter, was_parked = Meter(frameworks, context.read_gpus), parked.bytes
+    was_pinned = parked.pinned_bytes
     drop_oom_traceback(shell, frameworks, notes)
     removed = _remove(shell, removals, notes)
     if everything:
@@ -76,7 +75,7 @@ def _free(
         rest = (
             f"{format_bytes(parked.bytes)} is still parked" if parked else "Nothing is parked now"
         )
-        message = f"Freed {format_bytes(from_ram)} of RAM. {rest}."
+        message = f"Freed {format_bytes(was_pinned - parked.pinned_bytes)} of RAM. {rest}."
         release["message"] = f"{release['message']} {message}" if release["freed"] else message
     after, release["kept"] = _afterwards(context, removed, meter.no_longer_in_use() + from_ram)
     release["notes"] = notes + after + release["notes"]

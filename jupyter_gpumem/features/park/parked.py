@@ -1,31 +1,31 @@
-"""What is parked, and the two moves. Each is all or nothing.
+"""What is parked, and the two moves.
 
-A storage is listed here from before its first swap until after its last, and its own state says
-how far it has come. So whatever stops a move, the next restore can finish it.
+A storage is usable wherever it is, and it owns its piece of RAM. So a move that stops halfway
+leaves nothing to repair, and these lists only follow what has happened.
 """
 
 from __future__ import annotations
 
 import collections
+import concurrent.futures
+import gc
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+from ...core import pinned
 from ...core.progress import Progress
 from ...core.sizes import MIB, format_bytes
 from ...frameworks import Mover, Slot
 from ...frameworks.base import Framework
 from . import ram
 
-_CHUNK = 64 * MIB  # an interrupt and the progress line wait for one copy
-_ALIGNMENT = 64
-_SPARE_RAM = 256 * MIB  # for the kernel to go on with
+_ARENA = 16 * MIB  # smaller storages share one, whose RAM goes back when they have all gone
+_BATCH = 512 * MIB  # an interrupt, the progress line and other threads wait for this much
+_ALIGNMENT = 512
 
-
-class Batch(NamedTuple):
-    arena: ram.Arena
-    slots: list[Slot]
+Key = tuple[int, object]  # a block's GPU and address
 
 
 class NoRoomError(Exception):
@@ -33,162 +33,186 @@ class NoRoomError(Exception):
         self.ordinal, self.needed, self.capped = ordinal, needed, capped
 
 
-def _to_the_end(step: Callable[[], None]) -> None:
-    """Put off an interrupt until a step, which can be repeated, is complete."""
-    interrupted = False
-    while True:
-        try:
-            step()
-            break
-        except KeyboardInterrupt:
-            interrupted = True
-    if interrupted:
-        raise KeyboardInterrupt
+class _Earlier(NamedTuple):
+    """A GPU before the kernel parked."""
+
+    reserved: int
+    limit: int | None
 
 
 class ParkedStorages:
     def __init__(self, frameworks: list[Framework]) -> None:
         self.progress = Progress()
         self._frameworks = frameworks
-        self._batches: list[Batch] = []
-        self._lock = threading.RLock()  # a subshell's cell can start during a move
-        self.mover: Mover  # from the first park on
+        self._arenas: dict[pinned.Arena, list[Slot]] = {}
+        self._earlier: dict[int, _Earlier] = {}
+        self._lock = threading.RLock()
+        self._mover: Mover | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._batches)
+        return any(slot.is_in_ram for slot in self._listed())
+
+    @property
+    def mover(self) -> Mover:
+        """The first use proves the mechanism on this driver."""
+        self._mover = self._mover or Mover(self._frameworks)
+        return self._mover
+
+    def _listed(self) -> Iterator[Slot]:
+        return itertools.chain.from_iterable(list(self._arenas.values()))
 
     @property
     def slots(self) -> list[Slot]:
-        return [slot for batch in self._batches for slot in batch.slots]
+        return [slot for slot in self._listed() if slot.is_in_ram]
 
     @property
     def bytes(self) -> int:
         return sum(slot.bytes for slot in self.slots)
 
-    def by_gpu(self) -> collections.Counter[int]:
-        """The bytes that each GPU needs for a restore, by CUDA's number."""
-        sizes = collections.Counter[int]()
-        for slot in self.slots:
-            sizes[slot.ordinal] += slot.bytes if slot.spare is None else 0
-        return sizes
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(arena.bytes for arena in list(self._arenas))
 
-    def park(self) -> dict[str, int]:
+    def by_gpu(self) -> collections.Counter[int]:
+        """The parked bytes by CUDA's number."""
+        return _by_gpu(self.slots)
+
+    def park(self, only: Collection[Key] | None = None) -> dict[str, int]:
         """Return the bytes that stay, by reason. A ValueError is a refusal."""
         with self._lock:
-            for slot in self.slots:
-                if slot.spare is not None:  # from a broken move; the search must not park a spare
-                    self.mover.put_back(slot)
+            self.mover.check()
+            gc.collect()  # garbage is not worth copying, and a dead CUDA graph is no obstacle
             self.sweep()
-            self.mover = mover = Mover(self._frameworks)
-            with mover.working():
-                slots, skipped = mover.find()
-                if slots:
-                    self._move_out(Batch(_arena_for(slots), slots))
-                mover.release()
-            return skipped
-
-    def _move_out(self, batch: Batch) -> None:
-        mover = self.mover
-
-        def undo() -> None:
-            for slot in batch.slots:
-                mover.put_back(slot)
-            self._batches = [each for each in self._batches if each is not batch]
-
-        def let_go() -> None:
-            for slot in batch.slots:
-                slot.spare = None
-
-        try:
-            self._batches = [*self._batches, batch]
-            for slot in batch.slots:
-                mover.take_away(slot)
-            mover.synchronize()
-            for slot, start, end in self._chunks("Parking", batch.slots):
-                mover.copy_out(slot, start, end)
-        except BaseException:
-            _to_the_end(undo)
-            raise
-        _to_the_end(let_go)
-
-    def restore(self) -> None:
-        with self._lock:
-            self.sweep()
-            if self:
+            try:
                 with self.mover.working():
-                    self._move_in()
+                    return self._move_out(only)
+            finally:
+                self.sweep()
 
-    def check_room(self) -> None:
-        """A restore that is bound to fail would take a neighbour's room for a moment."""
-        for ordinal, needed in self.by_gpu().items():
-            free, under_cap = self.mover.room(ordinal)
-            if under_cap is not None and needed > under_cap:
+    def _move_out(self, only: Collection[Key] | None) -> dict[str, int]:
+        mover = self.mover
+        storages, skipped = mover.find()
+        if only is not None:
+            storages = {s: v for s, v in storages.items() if (s.ordinal, s.origin.address) in only}
+        for ordinal in _by_gpu(storages).keys() - self.by_gpu().keys():
+            self._earlier[ordinal] = _Earlier(mover.figures(ordinal)[1], mover.caps(ordinal)[1])
+        spares: dict[Slot, Any] = {}
+        try:
+            for slot in storages:
+                slot.is_named = only is not None
+            self._lease(list(storages), spares)
+            self._exchange("Parking", storages, spares)
+        finally:
+            spares.clear()
+        if only is None:
+            mover.drop_workspaces()
+        mover.empty_cache()
+        return skipped
+
+    def _lease(self, slots: list[Slot], spares: dict[Slot, Any]) -> None:
+        """Pin all the RAM before anything moves, so that a refusal changes nothing."""
+        groups = list(_batches(slots, _ARENA))
+        sizes = [[-(-s.bytes // _ALIGNMENT) * _ALIGNMENT for s in group] for group in groups]
+        needed = sum(map(sum, sizes))
+        try:
+            room, where = ram.available()
+            if needed > room:
+                raise ValueError(
+                    f"parking needs {format_bytes(needed)} of RAM, and only {format_bytes(room)} "
+                    f"can be spared {where}"
+                )
+            arenas = [pinned.Arena(sum(n), group[0].ordinal) for group, n in zip(groups, sizes)]
+            self._arenas = self._arenas | dict(zip(arenas, groups))
+            with concurrent.futures.ThreadPoolExecutor(4, "gpumem-ram") as pool:
+                for arena, _ in zip(arenas, pool.map(pinned.Arena.populate, arenas)):
+                    arena.pin()
+        except OSError as error:
+            raise ValueError(f"{format_bytes(needed)} of RAM cannot be pinned: {error}") from None
+        for arena, group, lengths in zip(arenas, groups, sizes):
+            for slot, offset in zip(group, itertools.accumulate(lengths, initial=0)):
+                spares[slot] = self.mover.lease(slot, arena, offset)
+
+    def _exchange(self, verb: str, storages: dict[Slot, Any], spares: dict[Slot, Any]) -> None:
+        done, total = 0, format_bytes(sum(slot.bytes for slot in storages))
+        for batch in _batches(list(storages), _BATCH):
+            if self.progress.is_due():
+                self.progress.say(f"{verb}: {format_bytes(done)} of {total}")
+            self.mover.exchange([(slot, storages[slot], spares[slot]) for slot in batch])
+            done += sum(slot.bytes for slot in batch)
+
+    def restore(
+        self, wanted: Callable[[Slot], bool] = lambda _: True, *, beside_work: bool = False
+    ) -> str:
+        """Bring storages back, if there is room for all of them. Return why any had to stay.
+
+        A ValueError is a refusal. The caller sweeps afterwards.
+        """
+        with self._lock, self.mover.working():
+            slots = list(filter(wanted, self.slots))
+            self.mover.check()
+            self.check_room(slots)
+            storages, reason = self.mover.storages(slots, beside_work=beside_work)
+            spares: dict[Slot, Any] = {}
+            try:
+                self.mover.allocate(storages, spares)
+                self._exchange("Unparking", storages, spares)
+            except BaseException as error:
+                spares.clear()
+                self.mover.empty_cache()
+                if type(error) is MemoryError and error.args:
+                    ordinal = error.args[0]
+                    raise NoRoomError(ordinal, _by_gpu(slots)[ordinal], capped=False) from None
+                raise
+            spares.clear()
+            return reason if any(slot.is_in_ram for slot in slots) else ""
+
+    def check_room(self, slots: Collection[Slot]) -> None:
+        """A restore that is bound to fail would take a neighbour's room for a moment.
+
+        A kernel may have again what it had, also above its cap, unless its limit has been changed.
+        """
+        for ordinal, needed in _by_gpu(slots).items():
+            (in_use, reserved), (cap, limit) = self.mover.figures(ordinal), self.mover.caps(ordinal)
+            earlier = self._earlier[ordinal]
+            allowed = cap and max(cap, earlier.reserved)
+            if allowed and limit and limit != earlier.limit:
+                allowed = min(allowed, limit)
+            if allowed and in_use + needed > allowed:
                 raise NoRoomError(ordinal, needed, capped=True)
-            if needed > free:
+            if needed > pinned.free_bytes(ordinal) + reserved - in_use:
                 raise NoRoomError(ordinal, needed, capped=False)
 
-    def _move_in(self) -> None:
-        self.check_room()
-        mover, slots, fresh = self.mover, self.slots, dict[Slot, Any]()
-        in_ram = [slot for slot in slots if slot.spare is None]
-
-        def put_back() -> None:
-            for slot in slots:
-                slot.spare = fresh.get(slot, slot.spare)
-                mover.put_back(slot)
-            self._batches = []
-
-        try:
-            mover.allocate(in_ram, fresh)
-            for slot, start, end in self._chunks("Unparking", in_ram):
-                mover.copy_in(slot, fresh[slot], start, end)
-            mover.synchronize()
-        except BaseException as error:
-            fresh.clear()
-            mover.empty_cache()
-            if isinstance(error, MemoryError) and error.args and error.args[0] in self.by_gpu():
-                free, under_cap = mover.room(ordinal := error.args[0])
-                capped = under_cap is not None and under_cap < free
-                raise NoRoomError(ordinal, self.by_gpu()[ordinal], capped=capped) from None
-            raise
-        _to_the_end(put_back)
-
-    def _chunks(self, verb: str, slots: list[Slot]) -> Iterator[tuple[Slot, int, int]]:
-        done, total = 0, format_bytes(sum(slot.bytes for slot in slots))
-        for slot in slots:
-            for start in range(0, slot.bytes, _CHUNK):
-                if self.progress.is_due():
-                    self.progress.say(f"{verb}: {format_bytes(done + start)} of {total}")
-                yield slot, start, min(start + _CHUNK, slot.bytes)
-            done += slot.bytes
-
     def sweep(self) -> None:
-        """Forget the storages that the user has deleted, and any that a broken move left home."""
+        """Give back the RAM that no storage points at any more."""
         with self._lock:
-            for batch in self._batches:
-                for slot in batch.slots:
-                    if not slot.is_away:
-                        self.mover.put_back(slot)
-                kept = [s for s in batch.slots if s.is_away and not self.mover.is_deleted(s)]
-                if len(kept) < len(batch.slots):
-                    batch.slots[:] = kept
-                    batch.arena.keep_only([(slot.address, slot.bytes) for slot in kept])
-            self._batches = [batch for batch in self._batches if batch.slots]
+            empty = [a for a, slots in self._arenas.items() if not any(s.is_in_ram for s in slots)]
+            if not empty:
+                return
+            with self.mover.working():
+                pinned.synchronize(empty[0].ordinal)  # a kernel may still be reading it
+            for arena in empty:
+                for slot in self._arenas[arena]:
+                    self.mover.forget(slot)
+                arena.release()
+            self._arenas = {a: slots for a, slots in self._arenas.items() if not a.memory.closed}
 
 
-def _arena_for(slots: list[Slot]) -> ram.Arena:
-    sizes = (-(-slot.bytes // _ALIGNMENT) * _ALIGNMENT for slot in slots)
-    *offsets, size = itertools.accumulate(sizes, initial=0)
-    try:
-        room, where = ram.available()
-        if size + _SPARE_RAM > room:
-            raise ValueError(
-                f"parking needs {format_bytes(size + _SPARE_RAM)} of RAM, and only "
-                f"{format_bytes(max(0, room))} is available {where}"
-            )
-        arena = ram.Arena(size)
-    except OSError as error:
-        raise ValueError(f"{format_bytes(size)} of RAM cannot be had: {error}") from None
-    for slot, offset in zip(slots, offsets):
-        slot.address = arena.address + offset
-    return arena
+def _by_gpu(slots: Collection[Slot]) -> collections.Counter[int]:
+    sizes = collections.Counter[int]()
+    for slot in slots:
+        sizes[slot.ordinal] += slot.bytes
+    return sizes
+
+
+def _batches(slots: list[Slot], most: int) -> Iterator[list[Slot]]:
+    """Runs of slots on one GPU, each of at most this size unless it is a single slot."""
+    batch: list[Slot] = []
+    size = 0
+    for slot in sorted(slots, key=lambda slot: slot.ordinal):
+        if batch and (size + slot.bytes > most or slot.ordinal != batch[0].ordinal):
+            yield batch
+            batch, size = [], 0
+        batch.append(slot)
+        size += slot.bytes
+    if batch:
+        yield batch

@@ -6,148 +6,176 @@ import os
 import time
 from collections.abc import Sequence
 
-from ...core import cuda, faults
-from ...core.messages import ReadGpus, by_key
-from ...core.remedies import listed, who_holds
+from ... import frameworks
+from ...core import cuda
+from ...core.remedies import listed
 from ...core.sizes import MIB, format_bytes
+from ...core.text import format_duration
+from ...frameworks import Slot
+from ...frameworks.capabilities.arrays import in_ram
 from ...memory import elsewhere, paths, retained
 from ...memory.meter import Meter
 from ...runtime.context import Context
-from .gate import Gate
+from . import reach
+from .activity import Activity, user_threads
+from .idle import IdleParking, parse_idle
 from .parked import NoRoomError, ParkedStorages
 from .result import ParkingData
+from .returning import Returning, shortage
 
 _NAMELESS = "held by compiled code, with no tensor that Python can reach"
 _WAIT_SECONDS = 0.5
-_WAYS_OUT = (
-    "`%gpumem unpark --wait` waits for room. Meanwhile, `%gpumem save model model.pt` writes a "
-    "model's weights to disk, and `%gpumem free NAME` drops what you do not need."
-)
+_WATCH_SECONDS = 0.1
 
 
-class _Resumer:
-    """Installed by the first park, so that no other kernel's cells pay for it."""
-
-    def __init__(self, _frameworks: object) -> None:
-        self._gate: Gate | None = None
-
-    def install(self, context: Context) -> None:
-        cells, shared, parked = context.cells, context.shared, context.shared.get(ParkedStorages)
-
-        def restore() -> str | None:
-            try:
-                with parked.progress.shown(in_cell=True):
-                    parked.restore()
-                return None
-            except NoRoomError as error:
-                problem = _no_room(error, shared.read_gpus)
-            except KeyboardInterrupt:
-                problem = "it was interrupted while its tensors were coming back. Nothing is lost."
-            except Exception as error:
-                faults.record("unparking", error)
-                problem = f"its tensors are still parked: {error!r}\n{_WAYS_OUT}"
-            return f"this cell did not run, because {problem}"
-
-        if self._gate is None and cells.shell:
-            self._gate = Gate(cells, cells.shell, restore)
-            cells.after.append(lambda _: parked.sweep())
-
-
-def park(context: Context) -> ParkingData:
+def park(context: Context, names: Sequence[str] = (), idle: object = None) -> ParkingData:
     parked = context.shared.get(ParkedStorages)
+    if idle is not None:
+        if names:
+            raise ValueError("--idle parks the whole kernel, and takes no names")
+        return _answer(parked, _set_idle(context, parse_idle(idle)))
+    if names and context.waited_for_a_cell:
+        raise ValueError("a cell has run since you asked, so nothing was parked")
+    named = reach.of_paths(context, names) if names else {}
+    if empty := [name for name, keys in named.items() if not keys]:
+        raise ValueError(f"nothing was parked: {listed(empty)} holds no GPU memory")
     if not cuda.contexts():
         return _answer(parked, "This kernel holds no GPU memory, so there is nothing to park.")
+    keys = set().union(*named.values()) if named else None
     meter, earlier = Meter(context.frameworks, context.read_gpus), parked.bytes
     try:
-        if elsewhere.is_frozen():
-            raise ValueError("gc.freeze() hides tensors from the search; run gc.unfreeze() first")
-        if not context.cells.is_alone():
-            raise ValueError("parking has to run on the kernel's main thread, beside no other cell")
-        context.shared.get(_Resumer).install(context)
+        _check(context)
+        context.shared.get(Returning).install(context)
         with parked.progress.shown(in_cell=context.cells.busy):
-            skipped = parked.park()
-    except ValueError as error:
-        raise ValueError(f"nothing was parked: {error}") from None
+            skipped = parked.park(keys)
+    except (ValueError, OSError) as error:
+        moved = parked.bytes - earlier
+        state = f"only {format_bytes(moved)} was parked" if moved > 0 else "nothing was parked"
+        raise ValueError(f"{state}: {error}") from None
     except KeyboardInterrupt:
-        state = "The tensors are parked." if parked.bytes > earlier else "Nothing was parked."
-        raise KeyboardInterrupt(state) from None
+        raise KeyboardInterrupt(f"{format_bytes(parked.bytes)} is parked.") from None
     release = meter.release()
-    if (nameless := parked.mover.in_use() - sum(skipped.values())) >= MIB:
-        skipped[_NAMELESS] = nameless
-    notes = [
-        f"{format_bytes(size)} stays on the GPU: it is {why}." for why, size in skipped.items()
-    ]
-    message = f"Parked {format_bytes(parked.bytes)} in RAM." if parked else "No tensor was parked."
+    if keys is None:
+        size, skipped = parked.bytes, _with_the_nameless(parked, skipped)
+        ending = "A cell that uses these tensors brings them back."
+    else:
+        slots = [slot for slot in parked.slots if _is_among(slot, keys)]
+        for slot in slots:
+            slot.is_named = True
+        size = sum(slot.bytes for slot in slots)
+        skipped = skipped if len(slots) < len(keys) else {}
+        ending = (
+            "These tensors stay in RAM until `%gpumem unpark`. Cells can use them, more slowly."
+        )
+    message = f"Parked {format_bytes(size)} in RAM." if size else "No tensor was parked."
     if release["freed"] is not None:
         back, held = format_bytes(release["freed"]), format_bytes(release["held"])
         message += f" The GPU got {back} back, and the kernel holds {held} with its CUDA context."
-    notes += release["notes"] + ["The next cell brings it back."] * bool(parked)
+    notes = [f"{format_bytes(n)} stays on the GPU: it is {why}." for why, n in skipped.items()]
+    notes += release["notes"] + [ending] * bool(size)
     return ParkingData(
         message=message, freed=release["freed"], parked=parked.bytes, skipped=skipped, notes=notes
     )
+
+
+def _check(context: Context) -> None:
+    if elsewhere.is_frozen():
+        raise ValueError("gc.freeze() hides tensors from the search; run gc.unfreeze() first")
+    if not context.cells.is_alone():
+        raise ValueError("parking has to run on the kernel's main thread, beside no other cell")
+    if _a_thread_computes(context):
+        raise ValueError("a thread of this kernel is computing on the GPU; let it finish first")
+
+
+def _a_thread_computes(context: Context) -> bool:
+    activity = context.shared.get(Activity)
+    count = activity.allocations()
+    if user_threads():
+        time.sleep(_WATCH_SECONDS)
+    return activity.allocations() != count
+
+
+def _is_among(slot: Slot, keys: set[tuple[int, object]]) -> bool:
+    """By where the search found it: in RAM already, or on the GPU just before this park."""
+    was_there = slot.is_named and (slot.ordinal, slot.origin.address) in keys
+    return was_there or (in_ram(slot.ordinal), slot.address) in keys
+
+
+def _with_the_nameless(parked: ParkedStorages, skipped: dict[str, int]) -> dict[str, int]:
+    nameless = parked.mover.in_use() - sum(skipped.values())
+    return skipped | {_NAMELESS: nameless} if nameless >= MIB else skipped
+
+
+def _set_idle(context: Context, seconds: float | None) -> str:
+    context.shared.get(IdleParking).seconds = seconds
+    if seconds is None:
+        return "This kernel no longer parks when it is idle."
+    return f"This kernel parks each time that it has been idle for {format_duration(seconds)}."
 
 
 def _answer(parked: ParkedStorages, message: str) -> ParkingData:
     return ParkingData(message=message, freed=0, parked=parked.bytes, skipped={}, notes=[])
 
 
-def unpark(context: Context, wait: bool = False) -> ParkingData:
+def unpark(context: Context, names: Sequence[str] = (), wait: bool = False) -> ParkingData:
     parked = context.shared.get(ParkedStorages)
     if wait and not context.cells.busy:
         raise ValueError("only a cell can wait for room: run `%gpumem unpark --wait`")
-    parked.sweep()
-    size = parked.bytes
+    slots = set(parked.slots)
+    if names:
+        keys = set().union(*reach.of_paths(context, names).values())
+        slots = {slot for slot in slots if (in_ram(slot.ordinal), slot.address) in keys}
+    if not slots:
+        nothing = f"Nothing of {listed(list(names))}" if names else "Nothing"
+        return _answer(parked, f"{nothing} is parked.")
+    reason = _restore(context, slots, wait=wait)
+    stays = sum(slot.bytes for slot in slots if slot.is_in_ram)
+    back = sum(slot.bytes for slot in slots) - stays
+    result = _answer(parked, f"{format_bytes(back)} is back on the GPU.")
+    if stays:
+        result["notes"] = [f"{format_bytes(stays)} stays in RAM: it is {reason}."]
+    return result
+
+
+def _restore(context: Context, slots: set[Slot], *, wait: bool) -> str:
+    parked = context.shared.get(ParkedStorages)
     with parked.progress.shown(in_cell=context.cells.busy):
-        while parked:
+        while True:
             try:
-                parked.restore()
+                beside_work = (
+                    context.shared.get(Activity).is_working or not context.cells.is_alone()
+                )
+                return parked.restore(slots.__contains__, beside_work=beside_work)
             except NoRoomError as error:
                 if error.capped or not wait:
-                    raise ValueError(_no_room(error, context.read_gpus)) from None
+                    waits = "" if error.capped else " `%gpumem unpark --wait` waits for room."
+                    raise ValueError(f"{shortage(error, context.read_gpus)}.{waits}") from None
                 if parked.progress.is_due():
-                    parked.progress.say(f"Waiting: {_shortage(error, context.read_gpus)}")
-                time.sleep(_WAIT_SECONDS)
-    return _answer(
-        parked, f"{format_bytes(size)} is back on the GPU." if size else "Nothing is parked."
-    )
-
-
-def _no_room(error: NoRoomError, read_gpus: ReadGpus) -> str:
-    if error.capped:
-        return (
-            f"the parked tensors need {format_bytes(error.needed)}, which this kernel's limit does "
-            "not allow. Raise it, or run `%gpumem limit off`."
-        )
-    return f"{_shortage(error, read_gpus)}\n{_WAYS_OUT}"
-
-
-def _shortage(error: NoRoomError, read_gpus: ReadGpus) -> str:
-    needs = f"the parked tensors need {format_bytes(error.needed)}"
-    key = next(each.key for each in cuda.devices() if each.ordinal == error.ordinal)
-    gpu = by_key(read_gpus()).get(key)
-    if gpu is None:
-        return f"{needs}, and the GPU does not have that much free."
-    who = listed(who_holds(gpu), most=3) or "what holds the rest cannot be seen from here"
-    return f"{needs}, and GPU {gpu['index']} has {format_bytes(gpu['free'])} free: {who}."
+                    parked.progress.say(f"Waiting: {shortage(error, context.read_gpus)}.")
+            except (ValueError, OSError) as error:
+                raise ValueError(
+                    f"the tensors stay in RAM, where they can be used: {error}"
+                ) from None
+            finally:
+                parked.sweep()
+            time.sleep(_WAIT_SECONDS)
 
 
 def save(context: Context, words: Sequence[str] = ()) -> dict[str, str]:
-    parked = context.shared.get(ParkedStorages)
     if len(words) != 2:
         raise ValueError("give a variable and a file, as in %gpumem save model model.pt")
-    if not parked:
-        raise ValueError("nothing is parked, so you can save it in the usual way")
     name, path = words[0], os.path.abspath(os.path.expanduser(words[1]))
     variables = retained.variables(context.shell)
+    paths.check_length(name)
     if (place := paths.resolve(name, variables)) is None:
         raise ValueError(retained.no_such_path(name, variables))
     try:
         with open(path, "xb") as file:  # an earlier checkpoint is never replaced
             try:
-                parked.mover.save(place.value, parked.slots, file)
+                frameworks.save(place.value, file)
             except BaseException:
                 os.unlink(path)
                 raise
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # pickling runs the user's code
         raise ValueError(f"{name} was not saved: {error}") from None
     return {"message": f"Saved {name} to {path} ({format_bytes(os.path.getsize(path))})."}

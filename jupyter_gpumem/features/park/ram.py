@@ -1,17 +1,15 @@
-"""How much RAM this process may still take, and a block of it that goes back page by page."""
+"""How much RAM this process may pin. Pinned RAM cannot be swapped out, so some is left spare."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from ...core.threads import start_thread
+from ...core.sizes import MIB
 
-_POPULATE_WRITE, _STRIDE = 23, 256 << 20  # Linux before 5.14 refuses it, which only costs time
+_SPARE_SHARE, _LEAST_SPARE, _MOST_SPARE = 0.1, 256 * MIB, 16384 * MIB
 # For version 2 and version 1: the folder, the limit, the usage, and the cache that can be evicted.
 _CGROUPS = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
@@ -26,9 +24,14 @@ def _figure(path: Path, name: str) -> int:
 
 def available(root: Path = Path("/")) -> tuple[int, str]:
     """The bytes, and whose limit that is. OSError except on Linux."""
-    machine = _figure(root / "proc/meminfo", "MemAvailable") * 1024
+    room, total = (_figure(root / "proc/meminfo", n) * 1024 for n in ("MemAvailable", "MemTotal"))
+    machine = _without_spare(room, total)
     limits = ((room, "under this container's limit") for room in _under_cgroups(root))
     return min([(machine, "on this machine"), *limits])
+
+
+def _without_spare(room: int, total: int) -> int:
+    return max(0, room - min(max(int(total * _SPARE_SHARE), _LEAST_SPARE), _MOST_SPARE))
 
 
 def _under_cgroups(root: Path) -> Iterator[int]:
@@ -40,34 +43,6 @@ def _under_cgroups(root: Path) -> Iterator[int]:
             for each in (own, *own.parents):  # a container sees its own group as the top one
                 folder = root / "sys/fs/cgroup" / mount / each
                 with contextlib.suppress(OSError, ValueError):  # no such group, or "max"
-                    room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                    yield room + _figure(folder / "memory.stat", cache)
-
-
-class Arena:
-    """Not malloc's memory, which keeps much of what is freed."""
-
-    def __init__(self, size: int) -> None:
-        self._map = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
-        with contextlib.suppress(OSError):
-            self._map.madvise(mmap.MADV_HUGEPAGE)
-        self._populating = start_thread("gpumem-ram", self._populate)
-
-    def _populate(self) -> None:
-        """Page faults cost more than the copy, so take them ahead of it, without the GIL."""
-        madvise = ctypes.CDLL(None).madvise
-        madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-        for start in range(0, len(self._map), _STRIDE):
-            madvise(self.address + start, min(_STRIDE, len(self._map) - start), _POPULATE_WRITE)
-
-    def keep_only(self, ranges: list[tuple[int, int]]) -> None:
-        """Give back every whole page outside these addresses and sizes, which are in order."""
-        self._populating.join()
-        position = 0
-        for address, size in (*ranges, (self.address + len(self._map), 0)):
-            first = -(-position // mmap.PAGESIZE) * mmap.PAGESIZE
-            last = (address - self.address) // mmap.PAGESIZE * mmap.PAGESIZE
-            if last > first:
-                self._map.madvise(mmap.MADV_DONTNEED, first, last - first)
-            position = address - self.address + size
+                    total, used = (int((folder / name).read_text()) for name in (limit, usage))
+                    room = total - used + _figure(folder / "memory.stat", cache)
+                    yield _without_spare(room, total)

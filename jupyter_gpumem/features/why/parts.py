@@ -80,8 +80,7 @@ def explain(context: Context, name: str | None = None) -> ExplanationData:
         notes = skipped_notes(search)
     if parked:
         notes.append(
-            f"This kernel is parked, {format_bytes(parked.bytes)} in RAM. The next cell brings it "
-            "back, and so does `%gpumem unpark`."
+            f"{format_bytes(parked.bytes)} is parked in RAM. `%gpumem unpark` brings it back."
         )
     if not devices:
         notes.append(f"{name or 'This kernel'} holds no GPU memory.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import InitVar, dataclass, fields
 from typing import TypedDict, TypeVar
 
 from ...core import html, text
@@ -73,13 +73,16 @@ class Explanation:
     notes: list[str]
     causes: list[Cause]  # of the latest out-of-memory error
     name: str | None
-    _sections: list[Section]
+    sections: InitVar[list[Section]]
+
+    def __post_init__(self, sections: list[Section]) -> None:
+        vars(self)["_sections"] = sections  # not a field, so that `asdict` gives only data
 
     def __repr__(self) -> str:
-        return text.table([], self._sections, self.notes)
+        return text.table([], vars(self)["_sections"], self.notes)
 
     def _repr_html_(self) -> str:
-        return html.table([], self._sections, self.notes)
+        return html.table([], vars(self)["_sections"], self.notes)
 
 
 def explanation(data: Result) -> Explanation:

@@ -29,6 +29,10 @@ class Allocator(Installation):
             return self._counters(device) if self.started() else None
         return Counters(allocated=None, cached=None, peak=None, limit=None)
 
+    def allocations(self) -> int:
+        """A count that rises while any thread computes, if there is one. Safe on any thread."""
+        return 0
+
     def stranded(self, device: cuda.Device) -> int:
         """Cached bytes that share a segment with live arrays, which `release` cannot return."""
         return 0

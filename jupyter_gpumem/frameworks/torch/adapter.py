@@ -22,18 +22,18 @@ from ..capabilities.arrays import Block
 from ..capabilities.errors import Figures, size_in
 from ..capabilities.installation import Build, first_match, release_of
 from . import autograd, tensors
+from .graphs import Graphs
 from .pools import CustomPools
 from .tracing import TorchTracer
 
 _NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
 _PINNING = r"pin_memory|cudaHostRegister|(?s:cpu.*non_blocking *= *True)"
-# By the first release that is free of it.
 _SETTER = "set_per_process_memory_fraction"
+# By the first release that is free of it.
 _LIMITATIONS = {
     (2, 4): "it is older than the oldest tested release, 2.4, and `trace` does not work",
     (2, 6): "a limit replaces a fraction that you set before gpumem was loaded",
     (2, 10): "a limit holds on a second GPU only after the first cell that uses that GPU",
-    (2, 12): "it cannot park",
 }
 
 
@@ -55,7 +55,8 @@ class PyTorch(Framework):
         self._makes_contexts = False
         self._missed_a_fraction = False  # the user may have set one that this release cannot tell
         self._covers_all = False  # each visible GPU has been given its fraction
-        self._pools = CustomPools()
+        self._pools, self.graphs = CustomPools(), Graphs()
+        self.in_ram: tensors.InRam = {}
         self.tracer: TorchTracer = TorchTracer(self.imported, self.memory_snapshot)
         self._last: dict[int, Counters] = {}  # by ordinal, for when they cannot be read
 
@@ -72,6 +73,7 @@ class PyTorch(Framework):
 
     def _observe(self) -> None:
         self._follow_pools()
+        self.graphs.hook(self.module.cuda)
         if not hasattr(self.module.cuda, "get_per_process_memory_fraction"):
             self._missed_a_fraction = self._started()
             self._configure()  # whose hook is then the only way to know the user's own fraction
@@ -183,15 +185,37 @@ class PyTorch(Framework):
     def _set_stricter(self, device: cuda.Device) -> None:
         """Put the stricter of our limit and the user's own fraction in force."""
         ordinal, limit = device.ordinal, self.wanted.limit
-        getter = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
-        current = getter(ordinal) if getter else self._current.get(ordinal, 1.0)
+        current = self._fraction(ordinal)
         if current != self._current.get(ordinal):
             self._chosen[ordinal] = current
         fraction = min(self._chosen[ordinal], limit.fraction_of(device.total) if limit else 1.0)
         if fraction != current:
             self._set_fraction(float(fraction), ordinal)
-            current = getter(ordinal) if getter else fraction
-        self._current[ordinal] = current
+        self._current[ordinal] = fraction  # for a release that cannot tell
+        self._current[ordinal] = self._fraction(ordinal)
+
+    def _fraction(self, ordinal: int) -> float:
+        getter = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        return float(getter(ordinal)) if getter else self._current.get(ordinal, 1.0)
+
+    def caps(self, ordinal: int) -> tuple[int | None, int | None]:
+        """The bytes of the cap in force on a GPU, and of our limit."""
+        total = next(device.total for device in cuda.devices() if device.ordinal == ordinal)
+        fraction, limit = self._fraction(ordinal), self.wanted.limit
+        cap = int(fraction * total) if fraction < 1 else None
+        return cap, limit.bytes_of(total) if limit else None
+
+    @contextlib.contextmanager
+    def uncapped(self, ordinal: int) -> Iterator[None]:
+        fraction = self._fraction(ordinal)
+        setter = self._set_fraction if self._hooked else getattr(self.module.cuda, _SETTER)
+        try:
+            if fraction < 1:
+                setter(1.0, ordinal)
+            yield
+        finally:
+            if fraction < 1:
+                setter(fraction, ordinal)
 
     def _cap_ignored(self) -> str | None:
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
@@ -229,6 +253,10 @@ class PyTorch(Framework):
         self._last[device.ordinal] = {**counters, "counted_at": time.time()}
         return counters
 
+    def allocations(self) -> int:
+        found = filter(None, map(self._stats, cuda.contexts())) if self.started() else ()
+        return sum(stats["allocation"]["all"]["allocated"] for stats in found)
+
     def stranded(self, device: cuda.Device) -> int:
         with faults.contained("reading PyTorch's split blocks"):
             if stats := self._stats(device):
@@ -247,7 +275,7 @@ class PyTorch(Framework):
         return getattr(self.module._C, "DisableTorchFunction", contextlib.nullcontext)()
 
     def block_reader(self) -> Callable[[object], list[Block]]:
-        return tensors.block_reader(self.module)
+        return tensors.block_reader(self.module, self.in_ram)
 
     def witness(self, array: object) -> object:
         """The storage: `swap_tensors`, and so `Module.to`, refuses a weakly referenced tensor."""

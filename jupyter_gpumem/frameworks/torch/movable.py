@@ -1,4 +1,4 @@
-"""Which of PyTorch's storages can change their address, and what forbids parking altogether.
+"""Which of PyTorch's storages can change their address.
 
 Whoever holds a tensor is safe, since PyTorch looks its address up at each use. The danger is a
 raw pointer, so anything that may be behind one stays where it is.
@@ -8,65 +8,91 @@ from __future__ import annotations
 
 import bisect
 import collections
-import gc
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...core import introspect
-from . import autograd
-from .tensors import has_memory, is_leaf_reader, plain_parts
+from . import autograd, census, pointers
+from .tensors import InRam, has_memory, is_in_ram, is_leaf_reader, plain_parts
 
 EXPORTED = "exported by DLPack, or held by compiled code"
 ALIASED = "also reached through DLPack or __cuda_array_interface__"
 SHARED = "shared with another process, or copy-on-write"
 POOLED = "in a MemPool"
-# Their arrays can be on the CPU, so their adapters say whether they use the GPU.
-_ASKED_ELSEWHERE = ("__main__", "jax", "jaxlib", "paddle")
+
+
+class Origin(NamedTuple):
+    """Where a storage was on its GPU."""
+
+    stream: int
+    segment: int
+    address: int
+    block: int  # its bytes as the allocator rounded them
 
 
 class Movable(NamedTuple):
     storage: Any
     ordinal: int
-    stream: int
     bytes: int
-    address: int = 0
+    origin: Origin
 
 
-def find(torch: Any, segments: list[dict[str, Any]]) -> tuple[list[Movable], dict[str, int]]:
-    """The storages that can move, and the bytes of the others by reason."""
-    native, skipped = torch._C, collections.Counter[str]()
-    storages, exported = _storages(torch, _objects(torch))
-    segments = sorted(segments, key=lambda each: each["address"])
-    starts = [each["address"] for each in segments]
-    owned, borrowed = [], []
+def on_the_gpu(
+    torch: Any, segments: list[dict[str, Any]], parked: InRam
+) -> tuple[list[Movable], dict[str, int]]:
+    """The storages that can move, by address, and the bytes of the others by reason."""
+    skipped = collections.Counter[str]()
+    storages, exported = _storages(torch, census.tensors_and_storages(torch), graphs=True)
+    blocks: dict[int, tuple[dict[str, Any], int]] = {}  # by address, with the segment
+    for segment in segments:
+        sizes = [block["size"] for block in segment["blocks"]]
+        starts = itertools.accumulate(sizes, initial=segment["address"])
+        blocks.update((start, (segment, size)) for start, size in zip(starts, sizes))
+    owned = []
     for identity, storage in storages.items():
-        size = storage.nbytes()
-        if not size or native._storage_throw_on_immutable_data_ptr(identity):
+        if not (size := storage.nbytes()) or not storage.resizable():
             continue
-        if not storage.resizable():
-            borrowed += _range(storage)
-        elif not native._has_Standard_Deleter(identity):  # data_ptr() would make a lazy copy
-            skipped[SHARED] += size
+        address = pointers.address_of(storage)
+        if not address or is_in_ram(address, parked):
+            continue
+        if torch._C._has_Standard_Deleter(identity) and address in blocks:
+            owned.append((address, size, identity))
         else:
-            owned.append((storage.data_ptr(), size, identity))
-    owned.sort()
-    aliased = _overlapping(owned, borrowed)
-    movable = []
-    for address, size, identity in owned:
-        segment = segments[bisect.bisect(starts, address) - 1]
-        if identity in aliased:
-            skipped[ALIASED] += size
-        elif identity in exported:
-            skipped[EXPORTED] += size
+            skipped[SHARED] += size
+    held, movable = _held(sorted(owned), storages, exported), []
+    for address, size, identity in sorted(owned):
+        segment, block = blocks[address]
+        if identity in held:
+            skipped[held[identity]] += size
         elif tuple(segment["segment_pool_id"]) != (0, 0):
             skipped[POOLED] += size
         else:
-            movable.append(
-                Movable(storages[identity], segment["device"], segment["stream"], size, address)
-            )
+            origin = Origin(segment["stream"], segment["address"], address, block)
+            movable.append(Movable(storages[identity], segment["device"], size, origin))
     return movable, dict(skipped)
+
+
+def held_in_ram(torch: Any, parked: list[Any], *, beside_work: bool) -> dict[int, str]:
+    """By identity, why a parked storage cannot come back: something took its address meanwhile.
+
+    A graph cannot be read while a thread works on it, so then any DLPack capsule is an obstacle.
+    """
+    if beside_work and census.has_dlpack_capsule():
+        raise ValueError("a DLPack capsule may point into the parked tensors")
+    storages, exported = _storages(
+        torch, census.tensors_and_storages(torch), graphs=not beside_work
+    )
+    owned = sorted((pointers.address_of(each), each.nbytes(), each._cdata) for each in parked)
+    return _held(owned, storages, set() if beside_work else exported)
+
+
+def _held(
+    owned: list[tuple[int, int, int]], storages: dict[int, Any], exported: set[int]
+) -> dict[int, str]:
+    borrowed = [span for each in storages.values() if not each.resizable() for span in _range(each)]
+    held = {identity: EXPORTED for *_, identity in owned if identity in exported}
+    return held | dict.fromkeys(_overlapping(owned, borrowed), ALIASED)
 
 
 def _range(storage: Any) -> list[tuple[int, int]]:
@@ -85,38 +111,7 @@ def _overlapping(owned: list[tuple[int, int, int]], ranges: list[tuple[int, int]
     }
 
 
-def _objects(torch: Any) -> list[Any]:
-    """Every tensor and storage that has a Python object."""
-    everything = gc.get_objects()
-    classes = list(map(type, everything))
-    identities = list(map(id, classes))
-    wanted = set()
-    for identity, cls in dict(zip(identities, classes)).items():
-        if introspect.is_subclass(cls, (torch.Tensor, torch.UntypedStorage)):
-            wanted.add(identity)
-        elif introspect.is_subclass(cls, (torch.cuda.CUDAGraph,)):
-            everything.clear()
-            raise ValueError(
-                "this kernel has a CUDA graph, whose replay would use the old addresses; "
-                "delete it, or run torch.compiler.reset() if torch.compile made it"
-            )
-        elif library := _array_library(cls):
-            everything.clear()
-            raise ValueError(f"{library} has arrays here, which may point into PyTorch's memory")
-    found = list(itertools.compress(everything, map(wanted.__contains__, identities)))
-    everything.clear()  # it has this frame's objects, and so could have a cycle
-    return found
-
-
-def _array_library(cls: type) -> str | None:
-    members = (introspect.read(type, "__dict__", each) for each in introspect.ancestors(cls))
-    if any("__cuda_array_interface__" in each for each in members):
-        package = introspect.package(cls)
-        return package if package in sys.modules and package not in _ASKED_ELSEWHERE else None
-    return None
-
-
-def _storages(torch: Any, objects: list[Any]) -> tuple[dict[int, Any], set[int]]:
+def _storages(torch: Any, objects: list[Any], *, graphs: bool) -> tuple[dict[int, Any], set[int]]:
     """The GPU storages by identity, and those of tensors with a reference that nothing explains.
 
     A DLPack export shows only as such a reference.
@@ -133,7 +128,7 @@ def _storages(torch: Any, objects: list[Any]) -> tuple[dict[int, Any], set[int]]
         del tensors[id(each)]
     pending, explained = list(tensors.values()), collections.Counter[int]()
     nodes: dict[int, object] = {}
-    for tensor in pending:
+    for tensor in pending if graphs else ():
         for held in _held_by(torch, tensor, nodes, is_leaf=is_leaf(tensor)):
             explained[id(held)] += 1
             if id(held) not in tensors:

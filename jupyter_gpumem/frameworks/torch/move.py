@@ -1,36 +1,27 @@
-"""Moving the bytes of PyTorch's storages off the GPU and back, under the same Python objects.
+"""Moving PyTorch's storages between the GPU and pinned RAM.
 
-A parked storage keeps its size, has a null pointer, and has a guard that makes every access to
-that pointer raise. Without the guard, kernels would read address 0 and `torch.save` would write
-nothing, so there is no way to park without it.
+In either place a storage is a valid CUDA storage, so whatever touches it gets the right values.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import types
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any
 
-from ...core import cuda, faults
+from ...core import cuda, exclusive, faults, pinned
+from ...core.sizes import MIB
 from ..base import Framework, counters_on
 from ..capabilities.tracing import Stack
-from . import movable
+from . import census, movable, pointers
 from .adapter import PyTorch
 
-GUARD = "gpumem: this tensor is parked in RAM. Run any cell, or %gpumem unpark, to bring it back."
-_PRIVATE_CALLS = (
-    "_set_storage_data_ptr_access_error_msg",
-    "_clear_storage_data_ptr_access_error_msg",
-    "_storage_throw_on_immutable_data_ptr",
-    "_construct_storage_from_data_pointer",
-    "_has_Standard_Deleter",
-    "_storage_Use_Count",
-    "_cuda_clearCublasWorkspaces",
-)
-_POINTER_KEEPERS = ("pycuda.driver", "tensorrt", "taichi", "mlx.core")
+_SMALL_BLOCK = MIB  # the allocator keeps these in segments of their own
+_PRIVATE_CALLS = ("_construct_storage_from_data_pointer", "_has_Standard_Deleter")
 
 
 def is_possible(active: set[Framework]) -> bool:
@@ -55,12 +46,12 @@ def _obstacle(active: set[Framework]) -> str | None:
     if adapter is None:
         return "PyTorch holds no GPU memory in this kernel"
     torch = adapter.module
-    has_calls = all(hasattr(torch._C, name) for name in _PRIVATE_CALLS)
-    if not (has_calls and hasattr(torch.UntypedStorage, "_swap_data_ptr_")):
-        return (
-            f"PyTorch {torch.__version__} lacks the calls that make parking safe, which came in "
-            "2.12; `model.cpu()` and then `%gpumem free` give a model's memory back"
-        )
+    if sys.platform != "linux":
+        return "parking needs Linux"
+    if not all(hasattr(torch._C, name) for name in _PRIVATE_CALLS):
+        return f"PyTorch {torch.__version__} lacks the calls that parking needs"
+    if adapter.graphs.exist():
+        return census.GRAPH
     if not adapter.has_own_allocator():
         return "parking needs PyTorch's own caching allocator"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -68,176 +59,174 @@ def _obstacle(active: set[Framework]) -> str | None:
             "this kernel has a process group, which may hold pointers to its tensors; "
             "end it with torch.distributed.destroy_process_group()"
         )
-    if library := next(filter(sys.modules.__contains__, _POINTER_KEEPERS), None):
-        return f"{library} is loaded, and may hold pointers into PyTorch's memory"
     return None
 
 
-def _error_of(call: Callable[[], object]) -> str:
-    try:
-        call()
-    except RuntimeError as error:
-        return str(error)
-    return ""
+def _holds_address(frame: types.FrameType) -> bool:
+    """Whether a function is a backward pass, or reads addresses, itself or through a helper."""
+    code = frame.f_code
+    helpers = (frame.f_globals.get(name) for name in code.co_names)
+    codes = [code, *(each.__code__ for each in helpers if type(each) is types.FunctionType)]
+    is_cell = code.co_name == "<module>"  # which may define such a helper, and never call it
+    reads = any("data_ptr" in each.co_names for each in codes)
+    return code.co_name == "_engine_run_backward" or (reads and not is_cell)
 
 
 class Slot:
-    """One storage. Each method can be repeated, and leaves it usable or guarded at every step."""
+    """A storage that is in RAM, or is about to be. It keeps neither the storage nor that RAM."""
 
-    __slots__ = ("address", "bytes", "ordinal", "spare", "stack", "storage", "stream")
-
-    def __init__(self, found: movable.Movable, stack: Stack = ()) -> None:
-        self.storage, self.ordinal, self.stream, self.bytes, _ = found
+    def __init__(self, found: movable.Movable, stack: Stack) -> None:
+        # Not Python's weak reference, which a collection can clear while the storage lives on.
+        self.storage = sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(found.storage)
+        self.ordinal, self.bytes, self.origin = found.ordinal, found.bytes, found.origin
         self.stack = stack  # of its allocation, while tracing is on
-        self.address = 0  # of its copy in RAM
-        self.spare: Any = None  # while it is away: a storage that has its bytes on the GPU
+        self.address = 0  # in RAM
+        self.lease: weakref.ref[pointers.Lease] | None = None
+        self.is_named = False  # it was parked by name, and so stays until `unpark`
 
     @property
-    def is_away(self) -> bool:
-        return not self.storage.resizable()  # the placeholder is not, and all that we move are
+    def is_in_ram(self) -> bool:
+        """False once the storage has come back, been resized or been deleted."""
+        return self.lease is not None and self.lease() is not None
 
 
 class Mover:
     def __init__(self, frameworks: list[Framework]) -> None:
-        active = {each for gpu in cuda.contexts() for each in counters_on(gpu, frameworks)}
-        if reason := _obstacle(active):
-            raise ValueError(reason)
+        self._frameworks = frameworks
+        self.check()
         self._adapter = next(each for each in frameworks if isinstance(each, PyTorch))
         self._torch = self._adapter.module
-        self._native = self._torch._C
-        self._cpu = self._torch.device("cpu")
-        self._probe()
-
-    def _probe(self) -> None:
-        """Try the private calls on storages that have no memory, since the GPU may be full."""
-        device = self._torch.device("cuda", cuda.contexts()[0].ordinal)
-        slot = Slot(movable.Movable(self._torch.UntypedStorage(0, device=device), 0, 0, 8))
         try:
-            self.take_away(slot)
-            if GUARD not in _error_of(slot.storage.data_ptr):
-                raise TypeError("the guard does not hold")
-            was_away = slot.is_away and slot.storage.nbytes() == slot.bytes
-            self.put_back(slot)
-            if not was_away or slot.is_away or slot.storage.data_ptr():
-                raise TypeError("the swap is incomplete")
-        except (TypeError, RuntimeError) as error:
+            with self.working():
+                for device in cuda.contexts():
+                    pointers.prove(self._torch, device.ordinal)
+        except (TypeError, RuntimeError, OSError) as error:
+            reason = str(error).partition("\n")[0]
             version = self._torch.__version__
-            raise ValueError(f"PyTorch {version} cannot park safely: {error}") from None
+            raise ValueError(f"PyTorch {version} cannot use pinned RAM here: {reason}") from None
+
+    def check(self) -> None:
+        """Raise ValueError if something may hold the addresses of PyTorch's memory."""
+        active = {each for gpu in cuda.contexts() for each in counters_on(gpu, self._frameworks)}
+        if reason := _obstacle(active):
+            raise ValueError(reason)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Keep the user's modes and subclasses from running."""
-        with self._adapter.inspecting(), self._native._DisableTorchDispatch():
-            yield
+        """Keep the user's modes and subclasses from running, and hold off a graph's capture."""
+        with self._adapter.graphs.lock, self._adapter.inspecting():  # noqa: SIM117
+            with self._torch._C._DisableTorchDispatch():
+                yield
 
-    def find(self) -> tuple[list[Slot], dict[str, int]]:
-        """What can move, largest first for each GPU and stream, and the rest by reason."""
+    def find(self) -> tuple[dict[Slot, Any], dict[str, int]]:
+        """The storages that can leave the GPU, and the bytes of the others by reason."""
         segments = self._adapter.memory_snapshot()
-        if not segments and any(self._torch.cuda.memory_allocated(n) for n in self._ordinals()):
+        if not segments and self.in_use():
             raise ValueError("another thread is using a MemPool with an allocator of its own")
-        gc.collect()  # garbage is not worth copying, and a dead CUDA graph is no obstacle
-        found, skipped = movable.find(self._torch, segments)
-        found.sort(key=lambda each: (each.ordinal, each.stream, -each.bytes))
+        found, skipped = movable.on_the_gpu(self._torch, segments, self._adapter.in_ram)
         tracer = self._adapter.tracer
         stacks = tracer.stacks_in(segments) if tracer.is_on else {}
-        return [Slot(f, stacks.get((f.ordinal, f.address), (0, ()))[1]) for f in found], skipped
+        return {
+            Slot(each, stacks.get((each.ordinal, each.origin.address), (0, ()))[1]): each.storage
+            for each in found
+        }, skipped
 
-    def _ordinals(self) -> list[int]:
-        return [each.ordinal for each in cuda.contexts()]
+    def storages(self, slots: Sequence[Slot], *, beside_work: bool) -> tuple[dict[Slot, Any], str]:
+        """Those that can leave RAM, and why any others cannot."""
+        find = self._torch.UntypedStorage._new_with_weak_ptr
+        living = {s: storage for s in slots if (storage := find(s.storage.cdata)) is not None}
+        living = {s: each for s, each in living.items() if pointers.address_of(each) == s.address}
+        held = movable.held_in_ram(self._torch, list(living.values()), beside_work=beside_work)
+        free = {slot: each for slot, each in living.items() if each._cdata not in held}
+        return free, next(iter(held.values()), movable.EXPORTED)
 
-    def take_away(self, slot: Slot) -> None:
-        """Swap first and copy afterwards, so that no write can come after the copy."""
-        native, storage = self._native, slot.storage
-        spare = native._construct_storage_from_data_pointer(0, storage.device, slot.bytes)
-        slot.spare = spare
-        # The swap exchanges the guard's flag, but not its text.
-        native._set_storage_data_ptr_access_error_msg(spare._cdata, GUARD)
-        native._set_storage_data_ptr_access_error_msg(storage._cdata, GUARD)
-        storage._swap_data_ptr_(spare)
-        native._clear_storage_data_ptr_access_error_msg(spare._cdata)
+    def lease(self, slot: Slot, arena: pinned.Arena, offset: int) -> Any:
+        """A spare storage with the slot's place in RAM."""
+        lease, spare = pointers.lease(self._torch, arena, offset)
+        slot.address, slot.lease = arena.address + offset, weakref.ref(lease)
+        self._adapter.in_ram[slot.address] = slot.lease
+        return spare
 
-    def put_back(self, slot: Slot) -> None:
-        if slot.is_away:
-            slot.storage._swap_data_ptr_(slot.spare)
-        self._native._clear_storage_data_ptr_access_error_msg(slot.storage._cdata)
-        slot.spare = None
+    def forget(self, slot: Slot) -> None:
+        if slot.lease and self._adapter.in_ram.get(slot.address) is slot.lease:
+            del self._adapter.in_ram[slot.address]
 
-    def is_deleted(self, slot: Slot) -> bool:
-        """Whether no tensor has the storage any more, and no variable has it bare."""
-        alone = self._native._storage_Use_Count(slot.storage._cdata) == 1
-        return bool(alone) and sys.getrefcount(slot.storage) <= 2  # the slot and this call
+    def exchange(self, moves: Sequence[tuple[Slot, Any, Any]]) -> None:
+        """Move storages of one GPU to the memory of their spares, all at one moment."""
+        ordinal = moves[0][0].ordinal
 
-    def synchronize(self) -> None:
-        for ordinal in self._ordinals():
-            self._torch.cuda.synchronize(ordinal)
+        def steps() -> Iterator[object]:
+            unchanged = [
+                (storage, spare, slot.bytes)
+                for slot, storage, spare in moves
+                if storage.nbytes() == slot.bytes
+                and pointers.address_of(storage) in (slot.origin.address, slot.address)
+            ]
+            storages, spares, sizes = zip(*unchanged) if unchanged else ((), (), ())
+            return pointers.exchanging(storages, spares, sizes, ordinal)
 
-    def _in_ram(self, address: int, size: int) -> Any:
-        return self._native._construct_storage_from_data_pointer(address, self._cpu, size)
+        self._exclusively(steps, ordinal)
 
-    def copy_out(self, slot: Slot, start: int, end: int) -> None:
-        source = slot.spare if end - start == slot.bytes else slot.spare[start:end]
-        self._in_ram(slot.address + start, end - start).copy_(source)
+    def _exclusively(self, steps: Any, ordinal: int) -> None:
+        pinned.synchronize(ordinal)  # so that the wait with the GIL is short
+        with pinned.on(ordinal):
+            error = exclusive.run(steps, lambda: pinned.synchronizing(ordinal), _holds_address)
+        pinned.check(error)
 
-    def copy_in(self, slot: Slot, fresh: Any, start: int, end: int) -> None:
-        target = fresh if end - start == slot.bytes else fresh[start:end]
-        target.copy_(self._in_ram(slot.address + start, end - start))
+    def allocate(self, slots: Collection[Slot], spares: dict[Slot, Any]) -> None:
+        """New memory on each one's own GPU and stream. MemoryError if there is no room.
 
-    def allocate(self, slots: Sequence[Slot], fresh: dict[Slot, Any]) -> None:
-        """New memory on each one's own GPU and stream. MemoryError if there is no room."""
+        Those that shared a segment get one again, or they could need much more than they had.
+        """
         gpu, make = self._torch.cuda, self._torch.UntypedStorage
-        for (ordinal, stream), group in itertools.groupby(slots, lambda s: (s.ordinal, s.stream)):
+        ordered = sorted(slots, key=lambda slot: (slot.ordinal, slot.origin))
+        for (ordinal, stream), group in itertools.groupby(ordered, _ordinal_and_stream):
             own = gpu.ExternalStream(stream, ordinal) if stream else gpu.default_stream(ordinal)
             device = self._torch.device("cuda", ordinal)
-            with gpu.device(ordinal), gpu.stream(own):
+            with gpu.device(ordinal), gpu.stream(own), self._adapter.uncapped(ordinal):
                 try:
-                    fresh.update((slot, make(slot.bytes, device=device)) for slot in group)
+                    for _, segment in itertools.groupby(group, lambda slot: slot.origin.segment):
+                        neighbours = list(segment)
+                        if len(neighbours) > 1 and neighbours[0].bytes > _SMALL_BLOCK:
+                            make(sum(slot.origin.block for slot in neighbours), device=device)
+                        spares.update((s, make(s.bytes, device=device)) for s in neighbours)
                 except RuntimeError as error:
                     if self._adapter.exhausted(error) == "gpu":
                         raise MemoryError(ordinal) from None
                     raise
         if self._adapter.tracer.is_on:
-            moved = {(slot.ordinal, each.data_ptr()): slot.stack for slot, each in fresh.items()}
-            self._adapter.tracer.moved = moved
+            moved = {(slot.ordinal, each.data_ptr()): slot.stack for slot, each in spares.items()}
+            self._adapter.tracer.moved |= moved
 
-    def room(self, ordinal: int) -> tuple[int, int | None]:
-        """The bytes that PyTorch could still get on a GPU, and those left under its cap."""
+    def figures(self, ordinal: int) -> tuple[int, int]:
+        """The bytes that PyTorch has in use on a GPU, and those that it has reserved."""
         gpu = self._torch.cuda
-        (free, total), in_use = gpu.mem_get_info(ordinal), gpu.memory_allocated(ordinal)
-        fraction = gpu.get_per_process_memory_fraction(ordinal)
-        under_cap = int(fraction * total) - in_use if fraction < 1 else None
-        return free + gpu.memory_reserved(ordinal) - in_use, under_cap
+        return gpu.memory_allocated(ordinal), gpu.memory_reserved(ordinal)
+
+    def caps(self, ordinal: int) -> tuple[int | None, int | None]:
+        return self._adapter.caps(ordinal)
 
     def in_use(self) -> int:
-        return sum(map(self._torch.cuda.memory_allocated, self._ordinals()))
+        return sum(self.figures(device.ordinal)[0] for device in cuda.contexts())
 
-    def release(self) -> None:
-        """One workspace left behind would pin a whole segment. Only a CUDA graph needs them."""
-        self._native._cuda_clearCublasWorkspaces()
-        self.empty_cache()
+    def drop_workspaces(self) -> None:
+        """One of cuBLAS's would keep a whole segment. Only a CUDA graph needs them to stay."""
+        clear = self._torch._C._cuda_clearCublasWorkspaces
+        with contextlib.suppress(exclusive.BusyError):
+            self._exclusively(lambda: exclusive.calling(clear), cuda.contexts()[0].ordinal)
 
     def empty_cache(self) -> None:
         for device in cuda.contexts():
             self._adapter.release(device)
 
-    def save(self, value: Any, slots: Sequence[Slot], file: IO[bytes]) -> None:
-        """`torch.save` of a state_dict or of tensors, with the parked ones read from RAM."""
-        torch, by_storage = self._torch, {each.storage._cdata: each for each in slots}
-        copies: dict[Slot, Any] = {}  # so that tied weights stay tied
 
-        def from_ram(tensor: Any) -> Any:
-            strided = tensor.layout is torch.strided
-            slot = by_storage.get(tensor.untyped_storage()._cdata) if strided else None
-            if slot is None or not slot.is_away:
-                return tensor
-            if slot not in copies:
-                copies[slot] = (
-                    self._in_ram(slot.address, slot.bytes)
-                    if slot.spare is None
-                    else slot.spare.cpu()
-                )
-            shell = torch.empty(0, dtype=tensor.dtype, device="cpu")
-            return shell.set_(copies[slot], tensor.storage_offset(), tensor.shape, tensor.stride())
+def _ordinal_and_stream(slot: Slot) -> tuple[int, int]:
+    return slot.ordinal, slot.origin.stream
 
-        pytree = torch.utils._pytree
-        state = pytree.tree_map(lambda v: v.state_dict() if hasattr(v, "state_dict") else v, value)
-        torch.save(pytree.tree_map_only(torch.Tensor, from_ram, state), file)
+
+def save(value: Any, file: IO[bytes]) -> None:
+    """`torch.save`, with a state_dict in the place of each model and optimizer."""
+    if (torch := sys.modules.get("torch")) is None:
+        raise RuntimeError("this needs PyTorch")
+    tree_map = torch.utils._pytree.tree_map
+    torch.save(tree_map(lambda v: v.state_dict() if hasattr(v, "state_dict") else v, value), file)

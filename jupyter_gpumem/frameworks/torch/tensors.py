@@ -10,6 +10,8 @@ from ...core.introspect import descriptor, inherited, is_subclass
 from ...core.messages import Role
 from ..capabilities.arrays import Block, in_ram
 
+InRam = dict[int, Callable[[], object]]  # by address, weak references to the leases of parked RAM
+
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -50,7 +52,11 @@ def is_leaf_reader(torch: Any) -> Callable[[object], bool]:
     return is_leaf
 
 
-def block_reader(torch: Any) -> Callable[[object], list[Block]]:
+def is_in_ram(address: int, parked: InRam) -> bool:
+    return (lease := parked.get(address)) is not None and lease() is not None
+
+
+def block_reader(torch: Any, parked: InRam) -> Callable[[object], list[Block]]:
     """Each attribute is looked up once, since there can be 100,000 tensors."""
     tensor_class, parameters, strided = torch.Tensor, (torch.nn.Parameter,), torch.strided
     is_cuda, layout, requires_grad, grad, base = (
@@ -64,7 +70,6 @@ def block_reader(torch: Any) -> Callable[[object], list[Block]]:
     is_leaf, is_wrapped = is_leaf_reader(torch), torch._C._functorch.is_functorch_wrapped_tensor
     # Not data_ptr(), which counts as a write and so makes the copy of a _lazy_clone().
     address_of = getattr(torch._C, "_data_address", lambda tensor: storage_of(tensor).data_ptr())
-    is_guarded = getattr(torch._C, "_storage_throw_on_immutable_data_ptr", lambda _: False)
     block = functools.partial(tuple.__new__, Block)  # Block() would run Python code
 
     def blocks(tensor: object, role: Role | None = None) -> list[Block]:
@@ -80,11 +85,10 @@ def block_reader(torch: Any) -> Callable[[object], list[Block]]:
         if layout(tensor) is not strided or is_wrapped(tensor):
             found = [each for part in plain_parts(torch, tensor) for each in blocks(part, role)]
         elif is_plain or has_memory(torch, tensor):
-            storage, gpu = storage_of(tensor), ordinal(tensor)
-            is_parked = is_guarded(storage._cdata) and not storage.resizable()
-            place = (in_ram(gpu), storage._cdata) if is_parked else (gpu, address_of(tensor))
-            size = storage.nbytes() if place[1] else 0  # a ZeroTensor has a size and no memory
-            found = [block((*place, size, numel(tensor) * element_size(tensor), role))]
+            gpu, address = ordinal(tensor), address_of(tensor)
+            size = storage_of(tensor).nbytes() if address else 0  # a ZeroTensor has no memory
+            gpu = in_ram(gpu) if parked and is_in_ram(address, parked) else gpu
+            found = [block((gpu, address, size, numel(tensor) * element_size(tensor), role))]
         else:
             found = []
         if has_gradient and (gradient := grad(tensor)) is not None:

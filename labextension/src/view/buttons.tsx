@@ -1,9 +1,12 @@
 import type { JSX } from 'preact';
 import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
+import { formatDuration } from '../format';
 import type { Action, Device, Holder } from '../types';
 import type { Row } from './layout';
 import { Menu } from './menu';
 import { Button, ServicesContext } from './parts';
+
+const IDLE = '30 min';
 
 interface ButtonsProps {
   row: Row;
@@ -22,6 +25,7 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
     if (!applies || !(offered || (holder.unavailable[action] && holder.kernel_id))) return [];
     return [{ text, onClick, unavailable: offered ? obstacle : holder.unavailable[action] }];
   };
+  const idle = holder.idle_park_seconds;
   const parked = holder.parked_bytes > 0;
   const hasTensors = !!holder.devices[device?.uuid ?? '']?.allocated;
   const common = [
@@ -31,7 +35,12 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
       () => actions.free(holder),
       hasGpus && (!!device || holder.bytes === null),
     ),
-    ...offer('park', 'Park', () => actions.park(holder, 'park'), hasTensors && !parked),
+    ...offer(
+      'park',
+      'Park',
+      () => actions.park(holder, 'park'),
+      hasTensors && !parked && holder.state !== 'working',
+    ),
     ...offer('unpark', 'Unpark', () => actions.park(holder, 'unpark'), parked),
     ...offer('stop', 'Stop', () => actions.end(holder, 'stop')),
   ];
@@ -41,6 +50,12 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
       offer(command.name, command.label, () => actions.choose(holder, command)),
     ),
     ...offer('restart', 'Restart…', () => actions.end(holder, 'restart')),
+    ...offer(
+      'park',
+      `Park when idle for ${idle ? formatDuration(idle) : IDLE}`,
+      () => actions.parkWhenIdle(holder, idle ? 'off' : IDLE),
+      hasGpus,
+    ).map(item => ({ ...item, checked: idle !== null })),
   ];
   return (
     <div class="gpumem-buttons">

@@ -4,6 +4,8 @@ import { useLayoutEffect, useRef, useState } from 'preact/hooks';
 export interface MenuItem {
   text: string;
   unavailable?: string;
+  /** With it, the item is a switch. */
+  checked?: boolean;
   onClick: () => unknown;
 }
 
@@ -62,11 +64,12 @@ export function Menu({ label, items }: { label: string; items: MenuItem[] }): JS
       />
       {open && (
         <div ref={list} role="menu" popover="manual" aria-label={label} onKeyDown={onKeyDown}>
-          {items.map(({ text, unavailable, onClick }) => (
+          {items.map(({ text, unavailable, checked, onClick }) => (
             <button
               key={text}
               type="button"
-              role="menuitem"
+              role={checked === undefined ? 'menuitem' : 'menuitemcheckbox'}
+              aria-checked={checked}
               tabIndex={-1}
               aria-disabled={unavailable !== undefined}
               title={unavailable && `Unavailable: ${unavailable}`}

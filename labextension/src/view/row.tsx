@@ -99,7 +99,9 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
             paint={paint}
           />
         )}
-        <span class={`gpumem-state gpumem-quiet${holder.state === 'busy' ? ' gpumem-busy' : ''}`}>
+        <span
+          class={`gpumem-state gpumem-quiet${['busy', 'working'].includes(holder.state ?? '') ? ' gpumem-busy' : ''}`}
+        >
           <span class={calledOut ? 'gpumem-tag' : undefined}>{state}</span>
         </span>
         <div class="gpumem-tail">

@@ -1,0 +1,113 @@
+"""RAM that a GPU can address, and copies between it and the GPU, by the CUDA driver's own calls."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import mmap
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from . import cuda
+from .exclusive import calling
+
+_PORTABLE_AND_MAPPED = 0x01 | 0x02
+_POPULATE_WRITE = 23  # Linux before 5.14 refuses it, and the driver then takes the page faults
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+
+
+@functools.cache
+def _driver(*, keeps_gil: bool = False) -> Any:
+    driver = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)(cuda.LIBRARY)
+    driver.cuMemcpy.argtypes = _POINTER, _POINTER, _SIZE
+    return driver
+
+
+def check(error: object) -> None:
+    """Raise OSError for a driver's error code."""
+    if error:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(error, ctypes.byref(text))
+        raise OSError(f"the driver says {(text.value or b'nothing').decode()!r} (error {error})")
+
+
+@functools.cache
+def _context(ordinal: int) -> ctypes.c_void_p:
+    """Only for a GPU on which this process has its context already."""
+    device, context = ctypes.c_int(), _POINTER()
+    check(_driver().cuDeviceGet(ctypes.byref(device), ordinal))
+    check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+    return context
+
+
+@contextlib.contextmanager
+def on(ordinal: int) -> Iterator[None]:
+    """Make a GPU this thread's current one."""
+    earlier = _POINTER()
+    check(_driver().cuCtxGetCurrent(ctypes.byref(earlier)))
+    try:
+        check(_driver().cuCtxSetCurrent(_context(ordinal)))
+        yield
+    finally:
+        _driver().cuCtxSetCurrent(earlier)
+
+
+def free_bytes(ordinal: int) -> int:
+    free, total = _SIZE(), _SIZE()
+    with on(ordinal):
+        check(_driver().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)))
+    return free.value
+
+
+def synchronizing(ordinal: int, *, keeps_gil: bool = True) -> Iterator[object]:
+    """Links that wait for all GPUs, since one can read another's memory, and end on this one."""
+    driver = _driver(keeps_gil=keeps_gil)
+    others = [device.ordinal for device in cuda.contexts() if device.ordinal != ordinal]
+    links = []
+    for each in (*others, ordinal):
+        links += [calling(driver.cuCtxSetCurrent, _context(each)), calling(driver.cuCtxSynchronize)]
+    return itertools.chain(*links)
+
+
+def synchronize(ordinal: int) -> None:
+    with on(ordinal):
+        check(next(filter(None, synchronizing(ordinal, keeps_gil=False)), None))
+
+
+def copying(targets: Iterable[int], sources: Iterable[int], sizes: Iterable[int]) -> Iterator[int]:
+    """Links that copy in either direction."""
+    return map(_driver(keeps_gil=True).cuMemcpy, targets, sources, sizes)
+
+
+class Arena:
+    """One mapping of pinned RAM. `pin_memory` would round it up to a power of two, and keep it."""
+
+    def __init__(self, size: int, ordinal: int) -> None:
+        self.ordinal, self.bytes = ordinal, size
+        self.memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        self.address = 0  # on the GPUs, once it is pinned
+        self._on_host = _POINTER(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)))
+
+    def populate(self) -> None:
+        """Take the page faults first, or the driver would take them under a lock of all GPUs."""
+        self.memory.madvise(mmap.MADV_DONTFORK)  # a fork would copy pinned pages at once
+        with contextlib.suppress(OSError):
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        ctypes.CDLL(None).madvise(self._on_host, _SIZE(self.bytes), _POPULATE_WRITE)
+
+    def pin(self) -> None:
+        driver, address = _driver(), _POINTER()
+        with on(self.ordinal):
+            size = _SIZE(self.bytes)
+            check(driver.cuMemHostRegister_v2(self._on_host, size, _PORTABLE_AND_MAPPED))
+            check(driver.cuMemHostGetDevicePointer_v2(ctypes.byref(address), self._on_host, 0))
+        self.address = address.value or 0
+
+    def release(self) -> None:
+        """It can be repeated, and also serves an arena that was never pinned."""
+        if not self.memory.closed:
+            with on(self.ordinal):
+                _driver().cuMemHostUnregister(self._on_host)
+            self.memory.close()

@@ -1,0 +1,108 @@
+"""Bringing parked tensors back without being asked: before a cell, and under steady work."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+from ...core import cuda, faults
+from ...core.messages import ReadGpus, by_key
+from ...core.remedies import listed, who_holds
+from ...core.sizes import format_bytes
+from ...core.text import printable
+from ...core.threads import start_thread
+from ...frameworks import Slot
+from ...frameworks.base import Framework
+from ...frameworks.capabilities.arrays import in_ram
+from ...runtime.context import Context
+from . import reach
+from .activity import Activity
+from .parked import NoRoomError, ParkedStorages
+
+_RETRY_SECONDS, _REFUSED_SECONDS = 2.0, 60.0
+_GRACE_SECONDS = 1.0  # for a thread that has read an address in RAM and not yet used it
+
+
+def shortage(error: NoRoomError, read_gpus: ReadGpus) -> str:
+    needs = f"the parked tensors need {format_bytes(error.needed)}"
+    if error.capped:
+        return f"{needs}, which this kernel's limit does not allow (`%gpumem limit off` lifts it)"
+    key = next(device.key for device in cuda.devices() if device.ordinal == error.ordinal)
+    gpu = by_key(read_gpus()).get(key)
+    if gpu is None:
+        return f"{needs}, and the GPU does not have that much free"
+    who = listed(who_holds(gpu), most=3) or "what holds the rest cannot be seen from here"
+    return f"{needs}, and GPU {gpu['index']} has {format_bytes(gpu['free'])} free: {who}"
+
+
+def _comes_back(slot: Slot) -> bool:
+    return not slot.is_named
+
+
+class Returning:
+    def __init__(self, _frameworks: list[Framework]) -> None:
+        self._is_installed = False
+        self._cell_runs_from_ram = False
+        self._helper: threading.Thread | None = None
+        self._due = 0.0
+
+    def install(self, context: Context) -> None:
+        """At the first park, so that no other kernel's cells pay for it."""
+        if not self._is_installed:
+            self._is_installed, parked = True, context.shared.get(ParkedStorages)
+            later = Context(context.shared, list, context.cells)
+            context.cells.before.append(lambda text: self._before_cell(later, text))
+            context.cells.after.insert(0, lambda _: parked.sweep())
+
+    def _before_cell(self, context: Context, text: str) -> None:
+        self._cell_runs_from_ram, slots = False, context.shared.get(ParkedStorages).slots
+        keys = reach.of_cell(context, text) if slots else set()
+        reached = [slot for slot in slots if (in_ram(slot.ordinal), slot.address) in keys]
+        problem = self._restore(context) if any(map(_comes_back, reached)) else ""
+        named = sum(slot.bytes for slot in reached if slot.is_named)
+        if problem and any(slot.is_in_ram and not slot.is_named for slot in reached):
+            self._cell_runs_from_ram = True
+            print(printable(f"gpumem: this cell runs from RAM, which is slower: {problem}."))
+        elif named:
+            print(
+                f"gpumem: this cell uses {format_bytes(named)} that you have parked in RAM, which "
+                "is slower. `%gpumem unpark` brings it back."
+            )
+
+    def _restore(self, context: Context) -> str:
+        """Return why some tensors are still in RAM."""
+        parked, activity = context.shared.get(ParkedStorages), context.shared.get(Activity)
+        try:
+            with parked.progress.shown(in_cell=True):
+                beside_work = activity.is_working or not context.cells.is_alone()
+                reason = parked.restore(_comes_back, beside_work=beside_work)
+            parked.sweep()
+            return reason and f"a tensor that is {reason} has to stay there"
+        except NoRoomError as error:
+            return shortage(error, context.shared.read_gpus)
+        except (ValueError, OSError) as error:
+            return str(error)
+        except KeyboardInterrupt:  # IPython would print it, and run the cell
+            context.cells.interrupt()
+            return ""
+
+    def tick(self, context: Context) -> None:
+        """On the agent's thread. The work of a cell counts only if it can reach the tensors."""
+        parked, activity = context.shared.get(ParkedStorages), context.shared.get(Activity)
+        is_theirs = self._cell_runs_from_ram or not context.cells.busy
+        is_due = time.monotonic() >= self._due and not (self._helper and self._helper.is_alive())
+        if is_theirs and is_due and activity.is_steady and any(map(_comes_back, parked.slots)):
+            self._due = time.monotonic() + _RETRY_SECONDS
+            self._helper = start_thread("gpumem-unpark", lambda: self._beside_work(parked))
+
+    def _beside_work(self, parked: ParkedStorages) -> None:
+        with faults.contained("unparking beside a thread"), contextlib.suppress(NoRoomError):
+            try:
+                is_refused = bool(parked.restore(_comes_back, beside_work=True))
+            except (ValueError, OSError):
+                is_refused = True
+            self._due = time.monotonic() + (_REFUSED_SECONDS if is_refused else 0)
+            if not is_refused:
+                time.sleep(_GRACE_SECONDS)
+                parked.sweep()
