@@ -50,7 +50,8 @@ def main() -> None:
             kernel = stack.enter_context(contextlib.closing(Kernel.start(machine, python)))
             ones = f"torch.ones({TOTAL // count}, dtype=torch.uint8).cuda()"
             kernel.run(f"{SESSION}tensors = [{ones} for _ in range({count})]")
-            turns = [kernel.value("turn()") for _ in range(ROUNDS)]
+            kernel.run(f"turns = [turn() for _ in range({ROUNDS})]")
+            turns = kernel.value("turns")
         out, parking, back, restoring, ram = map(statistics.median, zip(*turns, strict=True))
         what = f"2 GiB in {count:,} storages"
         for verb, ours, bare in (("Parking", parking, out), ("Restoring", restoring, back)):

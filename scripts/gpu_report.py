@@ -58,7 +58,17 @@ def _run(arguments: list[str], seconds: float) -> tuple[str, bool]:
 def _test(seconds: float) -> tuple[list[str], bool]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
-        options = ["-m", "gpu", "-W", "default", "-q", f"--junitxml={results}", *sys.argv[1:]]
+        options = [
+            "-m",
+            "gpu",
+            "-W",
+            "default",
+            "-q",
+            f"--junitxml={results}",
+            "-o",
+            "junit_family=xunit1",
+            *sys.argv[1:],
+        ]
         output, in_time = _run(["-m", "pytest", *_TESTS, *options], seconds)
         if not results.exists():
             return ["pytest did not run:", *output.splitlines()[-10:]], False
@@ -77,6 +87,7 @@ def _test(seconds: float) -> tuple[list[str], bool]:
         f"{file}: " + ", ".join(f"{count} {word}" for word, count in sorted(each.items()))
         for file, each in counts.items()
     ]
+    lines += (str(each.get("value")) for case in cases for each in case.iter("property"))
     lines += failures[:15] + ([] if in_time else ["Time ran out, so the rest did not run."])
     return lines, not failures and any(each["passed"] for each in counts.values())
 

@@ -1,11 +1,13 @@
 """One notebook lends its GPU memory to another, from the sidebar."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import write_notebook
 from tests.casebook.case import PRELUDES
-from tests.support import CONTEXT
+from tests.support import CONTEXT, wait_for
 from tests.support.server import add_kernelspec
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(400)]
@@ -37,7 +39,9 @@ def test_park_one_notebook_so_that_another_can_run(machine, start_lab, python_wi
     expect(lab.run(1)).not_to_contain_text("OutOfMemoryError")
 
     lab.open("lunch.ipynb")
-    expect(lab.run(1)).to_contain_text("urgent.ipynb holds 6.2 GiB")
+    expect(lab.run(1)).to_contain_text(
+        re.compile(r"(?s)urgent.ipynb holds 6.2 GiB.*\[0, 1, 2, 3, 4]")
+    )
     lab.sidebar.button("Details", "lunch.ipynb").click()
     expect(row).to_contain_text("In RAM")
     lab.screenshot("park-taken")
@@ -49,3 +53,53 @@ def test_park_one_notebook_so_that_another_can_run(machine, start_lab, python_wi
     lab.sidebar.button("Park", "lunch.ipynb").click()
     lab.sidebar.button("Unpark", "lunch.ipynb").click()
     expect(row).to_contain_text("3.2 GiB is back on the GPU")
+
+
+TRAINING = """
+net = nn.Linear(4096, 4096).cuda(); opt = torch.optim.SGD(net.parameters()); batch = gpu(6000)
+while not os.path.exists("finish"):
+    net(torch.empty(8, 4096, device="cuda")).sum().backward(); opt.step(); time.sleep(0.1)
+"""
+PLOT = "import matplotlib.pyplot as plt\nplt.plot(losses);"
+SAVE = "torch.save([model.state_dict(), steps], 'lunch.pt')\ntorch.load('lunch.pt', 'cpu')[1]"
+
+
+def test_a_notebook_idles_into_parking_and_plots_and_saves_while_another_trains(
+    machine, start_lab, python_with
+):
+    add_kernelspec(machine, "torch", python_with("torch"))
+    lab, prelude = start_lab(machine), f"import os, time{PRELUDES['torch']}"
+    cells = f"{prelude}{FIRST}\nlosses = [3, 2, 1.5]", "%gpumem park --idle 2s", PLOT, SAVE
+    write_notebook(lab.server, "lunch.ipynb", *cells, kernel="torch")
+    write_notebook(lab.server, "urgent.ipynb", prelude + TRAINING, kernel="torch")
+    lab.visit()
+    lab.show_sidebar()
+    lab.open("lunch.ipynb")
+    lab.run(0)
+    row, [pid] = lab.sidebar.row("lunch.ipynb"), lab.server.holder("lunch.ipynb")["pids"]
+    switch = row.get_by_role("menuitemcheckbox", name="Park when idle")
+    lab.sidebar.button("More", "lunch.ipynb").click()
+    expect(switch).not_to_be_checked()
+    switch.click()
+    expect(row).to_contain_text("parks each time that it has been idle for 30 min")
+    lab.run(1)
+    expect(row).to_contain_text("parked, 3.2 GiB in RAM")
+    wait_for(lambda: "Idle notebook lunch.ipynb: Parked 3.2 GiB in RAM." in lab.server.log())
+
+    lab.open("urgent.ipynb")
+    lab.start(0)
+    expect(lab.sidebar.amount("urgent.ipynb")).to_contain_text("6.")
+    lab.open("lunch.ipynb")
+    plot = lab.run(2)
+    expect(plot.locator("img")).to_be_visible()
+    expect(plot).not_to_contain_text("gpumem")
+    saved = lab.run(3)
+    expect(saved).to_contain_text(re.compile(r"(?s)runs from RAM.*tensor\(\[0, 1, 2, 3, 4]\)"))
+    assert machine.held(pid) == CONTEXT
+    lab.sidebar.button("More", "lunch.ipynb").click()
+    expect(switch).to_be_checked()
+    lab.screenshot("park-idle")
+    switch.click()
+    expect(row).to_contain_text("no longer parks")
+    (lab.server.root / "finish").touch()
+    wait_for(lambda: lab.server.holder("urgent.ipynb")["state"] == "idle")

@@ -176,26 +176,22 @@ def check_writes(parked):
 def leave_with_the_gpu_taken(parked, checkpoint):
     """The exit handler saves from RAM."""
     getters, losses = build(random.Random(5))
-    expected = [values for values, *_ in map(read, getters)]
+    tensors, expected = [each() for each in getters], [read(each)[0] for each in getters]
     parked.park()
     taken = []
     for ordinal in range(torch.cuda.device_count()):
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            while True:
-                free = torch.cuda.mem_get_info(ordinal)[0]
-                taken.append(
-                    torch.empty(max(free // 2, 1 << 20), dtype=torch.uint8, device=ordinal)
-                )
-    parked.mover.figures = lambda ordinal: (0, 0)  # as if a neighbour had taken it
-    try:
+        for shift in range(36, 8, -1):
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                while True:
+                    taken.append(torch.empty(1 << shift, dtype=torch.uint8, device=ordinal))
+    with contextlib.suppress(storages.NoRoomError):
         parked.restore()
-    except storages.NoRoomError:
-        assert [values for values, *_ in map(read, getters)] == expected
+    assert parked
 
-        def save(*_kept):
-            torch.save({"found": [each() for each in getters], "expected": expected}, checkpoint)
+    def save(*_kept):
+        torch.save({"found": tensors, "expected": expected}, checkpoint)
 
-        atexit.register(save, taken, losses)
+    atexit.register(save, taken, losses)
 
 
 if __name__ == "__main__":

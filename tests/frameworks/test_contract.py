@@ -103,7 +103,7 @@ def test_why_free_the_hint_the_history_and_the_trace(notebook):
     notebook.run("%gpumem free\nstep(16)")
 
     report = notebook.run("%gpumem doctor").text
-    assert "cannot park" not in report
+    assert ("a second GPU only after" in report) == notebook.value("torch.__version__ < '2.10'")
 
 
 ODD = """

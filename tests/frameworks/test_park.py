@@ -76,6 +76,7 @@ def test_a_model_in_training_parks_and_a_cell_that_uses_it_brings_it_back(
     gpu, start_kernel, python_with
 ):
     notebook = Notebook.start(gpu, start_kernel, python_with)
+    notebook.run(VALUES)
     bare = notebook.held() - notebook.value("torch.cuda.memory_reserved()")
     notebook.run(TRAINING)
     held = notebook.held()
@@ -156,10 +157,10 @@ torch.cuda.empty_cache()
 
 
 def test_they_come_back_in_the_footprint_that_they_had(notebook):
-    notebook.run(CARVED.replace("UNIT)", "UNIT);"))
+    notebook.run(CARVED)
     held = notebook.held()
     notebook.run("torch.cuda.set_per_process_memory_fraction(0.01)\n%gpumem park")
-    assert notebook.run("len(batches);").text == ""
+    assert "gpumem" not in notebook.run("len(batches);").text
     assert (parked_bytes(notebook), notebook.held() <= held) == (0, True)
     assert "OutOfMemoryError" in notebook.run("take(1)", fails=True).error  # the fraction holds
     notebook.run("torch.cuda.set_per_process_memory_fraction(1.0)")

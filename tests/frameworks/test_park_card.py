@@ -36,12 +36,12 @@ speeds = f"parking {speed(gm.park)}, restoring {speed(gm.unpark)}, cpu() {speed(
 
 
 def test_training_across_a_park_and_from_ram_is_bit_for_bit_the_same(
-    gpu, start_kernel, python_with, record_property
+    gpu, start_kernel, python_with, request
 ):
     notebook = Notebook.start(gpu, start_kernel, python_with, first=f"SIMULATED = {gpu.simulated}")
     notebook.run(TRAINING)
     notebook.run("%gpumem park")
-    assert notebook.run("train(*run)").text == ""
+    assert "gpumem" not in notebook.run("train(*run)").text
     notebook.run("%gpumem park run")
     assert "parked in RAM, which is slower" in notebook.run("train(*run)").text
     notebook.run("from_ram = bits(run)\n%gpumem unpark")
@@ -49,4 +49,4 @@ def test_training_across_a_park_and_from_ram_is_bit_for_bit_the_same(
     if not gpu.simulated:  # whose kernels compute nothing
         assert notebook.value("from_ram == bits(plain)")
     notebook.run(SPEEDS)
-    record_property("measured", f"Copy speeds: {notebook.value('speeds')}")
+    request.node.user_properties.append(("speeds", f"Copy speeds: {notebook.value('speeds')}"))

@@ -46,6 +46,7 @@ def park(context: Context, names: Sequence[str] = (), idle: object = None) -> Pa
     try:
         _check(context)
         context.shared.get(Returning).install(context)
+        context.shared.get(Activity).restart()  # or earlier work would bring them straight back
         with parked.progress.shown(in_cell=context.cells.busy):
             skipped = parked.park(keys)
     except (ValueError, OSError) as error:
