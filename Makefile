@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 JOBS ?= 3
+INSTALL := $(BIN)/python -m uv --quiet pip install --compile-bytecode --python $(BIN)/python
 export PATH := $(BIN):$(PATH)
 # The tests start hundreds of kernels, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -48,8 +49,8 @@ dev: .venv/installed
 
 .venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --group dev
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --group dev
 	touch $@
 
 labextension/node_modules/.package-lock.json: labextension/package-lock.json
@@ -57,7 +58,7 @@ labextension/node_modules/.package-lock.json: labextension/package-lock.json
 
 # An editable install copies the lab extension, so a change to it needs another.
 .venv/installed: .venv/tools labextension/node_modules/.package-lock.json $(FRONT_END)
-	$(BIN)/python -m pip install --quiet --editable ".[lab]"
+	$(INSTALL) --reinstall-package jupyter_gpumem --editable ".[lab]"
 	touch $@
 
 browser: dev

@@ -18,7 +18,7 @@ from tests.support.kernel import Kernel
 from tests.support.machine import Machine
 
 WARM_UP = 20
-TARGET = 1.05
+TARGET = 1.03
 LIMITED = "%load_ext jupyter_gpumem\n%gpumem limit 0.7"
 ON_THE_GPU = "import torch; kept = torch.empty(1 << 20, device='cuda')"
 

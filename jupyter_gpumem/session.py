@@ -91,7 +91,8 @@ class Session:
 
     def _after_execution(self) -> None:
         for framework in self._shared.frameworks:
-            self.notices += framework.after_cell()
+            if framework.package in sys.modules:
+                self.notices += framework.after_cell()
 
     def _after_cell(self, result: CellResult | None) -> None:
         context = Context(self._shared, list, self.cells)

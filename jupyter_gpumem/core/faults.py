@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import traceback
-from collections.abc import Iterator
 
 from .introspect import class_name, error_text
 
@@ -36,13 +35,21 @@ def record(activity: str, error: BaseException) -> None:
             log.write(json.dumps(entry) + "\n")
 
 
-@contextlib.contextmanager
-def contained(activity: str) -> Iterator[None]:
-    """Record an error in the block, and carry on after the block."""
-    try:
-        yield
-    except Exception as error:
-        record(activity, error)
+class contained:
+    """Record an error in the block, and carry on after the block. Every cell passes several."""
+
+    __slots__ = ("_activity",)
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, Exception):
+            record(self._activity, error)
+        return isinstance(error, Exception)
 
 
 def reason(activity: str, error: Exception) -> str:

@@ -29,8 +29,14 @@ def _is_nested() -> bool:
 
 def _notify(listeners: Iterable[Callable[..., None]], *arguments: object) -> None:
     for listener in list(listeners):
-        with faults.contained("following a cell"):
+        try:
             listener(*arguments)
+        except Exception as error:
+            faults.record("following a cell", error)
+
+
+class _Event(threading.local):
+    is_nested = False  # for a cell's event, which follows that of its execution
 
 
 class Cells:
@@ -43,6 +49,7 @@ class Cells:
         self.failing: list[Callable[[], None]] = []  # before its traceback is formatted
         self.after: list[Callable[[CellResult | None], None]] = []
         self.executed: list[Callable[[], None]] = []  # also after a request that is no cell
+        self._event = _Event()
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         self._running: set[int] = set()  # threads: a subshell runs cells beside the main thread
 
@@ -72,11 +79,11 @@ class Cells:
     # announces it as a cell. It differs only in that it stays out of the history.
 
     def _cell_starts(self, info: CellInfo) -> None:
-        if info.store_history and not _is_nested():
+        if info.store_history and not self._event.is_nested:
             _notify(self.before, info.raw_cell)
 
     def _cell_ends(self, result: CellResult | None) -> None:
-        if (result is None or result.info.store_history) and not _is_nested():
+        if (result is None or result.info.store_history) and not self._event.is_nested:
             self.idle_since = time.time()
             _notify(self.after, result)
 
@@ -129,12 +136,14 @@ class Cells:
                 self._jobs.popleft()()
 
     def _execution_starts(self) -> None:
-        if not _is_nested():
+        self._event.is_nested = _is_nested()
+        if not self._event.is_nested:
             self._run_jobs()
             self._running.add(threading.get_ident())
 
     def _execution_ends(self) -> None:
-        if not _is_nested():
+        self._event.is_nested = _is_nested()
+        if not self._event.is_nested:
             self.ended += 1
             _notify(self.executed)
             self._running.discard(threading.get_ident())

@@ -20,9 +20,9 @@ _LAB = [
 ]
 
 
-# For one test at a time: while it runs, Playwright occupies the thread's event loop.
-@pytest.fixture
-def page():
+# For one module at a time: while it runs, Playwright occupies the thread's event loop.
+@pytest.fixture(scope="module")
+def browser():
     expect.set_options(timeout=45_000)
     with sync_playwright() as playwright:
         path = shutil.which("chromium") or shutil.which("google-chrome")
@@ -30,10 +30,16 @@ def page():
             browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE)
         except Error as error:
             missing(f"no Chromium: {error.message}")
-        page = browser.new_page(viewport={"width": 1400, "height": 860}, locale="en-GB")
-        page.set_default_timeout(60_000)
-        yield page
+        yield browser
         browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page(viewport={"width": 1400, "height": 860}, locale="en-GB")
+    page.set_default_timeout(60_000)
+    yield page
+    page.context.close()
 
 
 @pytest.fixture

@@ -123,6 +123,7 @@ def test_the_keyboard_keeps_its_place(machine, start_lab):
     expect(focused).to_have_text("Limit…")
     lab.screenshot("menu")
     keys.press("Enter")
+    expect(view.root.get_by_role("textbox")).to_be_focused()
     keys.type("1075MB\n")
     expect(more).to_be_focused()
     expect(view.row("a.ipynb")).to_contain_text("limit 1075")

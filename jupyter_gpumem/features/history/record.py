@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
 from typing import TypedDict
@@ -71,7 +72,7 @@ class Record:
 
     def _read(self) -> Reading:
         reading: Reading = {}
-        if frameworks := [each for each in self._frameworks if each.imported()]:
+        if frameworks := [each for each in self._frameworks if each.package in sys.modules]:
             for device in self._contexts(frameworks):
                 found = [*counters_on(device, frameworks).values()]
                 counters = found[0] if len(found) == 1 else combined(found)
