@@ -48,10 +48,11 @@ class Session:
         self._agent: Agent | None = None
         self.cells = Cells()
         self._changes = 0
+        self._report: Path | None = None  # beside the socket, if a server reads it
         self._failures = self._shared.get(failure.Failures)
         self._record, self._leaks = self._shared.get(Record), self._shared.get(Leaks)
         self._idle, parked = self._shared.get(IdleParking), self._shared.get(ParkedStorages)
-        self._record.parked = lambda ordinal: parked.by_gpu()[ordinal] if parked else 0
+        self._record.parked = parked.as_allocated
         self.notices: list[str] = []  # to show under the cell that has just ended
         self.cells.executed.append(self._after_execution)
         self.cells.before.append(self._before_cell)
@@ -64,6 +65,7 @@ class Session:
         """Follow a shell's cells and start the agent. Return its address, if it can have one."""
         if self.cells.shell is None:
             self.cells.follow(shell)
+            self._failures.scripts.follow()
         if self._agent is None and hasattr(socket, "AF_UNIX") and hasattr(os, "register_at_fork"):
             with contextlib.suppress(OSError):  # the snapshot reports a folder that is not usable
                 self._agent = Agent(self, COMMANDS, runtime_folder(folder))
@@ -102,6 +104,9 @@ class Session:
             )
             if self._failures.is_current:
                 self._record.mark("out of memory")
+                if self._report:  # so that the server looks at the neighbours now
+                    with contextlib.suppress(OSError):
+                        self._report.with_suffix(".failed").touch()
             if result and result.info.raw_cell.strip():
                 _without_frames("the history", lambda: self._end(context, result))
         finally:
@@ -185,6 +190,10 @@ class Session:
         )
 
     @property
+    def latest_failure(self) -> Facts | None:
+        return self._failures.latest
+
+    @property
     def current_failure(self) -> Facts | None:
         """The facts, if the cell that has just ended ran out of memory."""
         return self._failures.latest if self._failures.is_current else None
@@ -192,9 +201,7 @@ class Session:
 
 def _fits_in_ram(allocators: Mapping[DeviceKey, Mapping[str, Counters]]) -> bool:
     in_use = sum(c["allocated"] or 0 for each in allocators.values() for c in each.values())
-    with contextlib.suppress(OSError):
-        return in_use <= ram.available()[0]
-    return False
+    return in_use <= ram.room()
 
 
 def _without_frames(name: str, work: Callable[[], T]) -> T:
@@ -235,6 +242,6 @@ def attach(
         session.run("limit", list, {"limit": limit})
     if defaults["idle_park"] and session.status()["idle_park"] is None:
         session.run("park", list, {"idle": defaults["idle_park"]})
-    session._idle.report = Path(address).with_suffix(".log") if address else None
+    session._idle.report = session._report = Path(address).with_suffix(".log") if address else None
     session.read_gpus_with(functools.partial(borrowed.read_gpus, python, source))
     return address

@@ -14,6 +14,7 @@ The caller supplies the figures, so that they are taken with no cell between the
 
 from __future__ import annotations
 
+import enum
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NewType, TypedDict
@@ -40,6 +41,8 @@ PartKind = Literal[
 Role = Literal["weights", "gradients", "optimizer", "activations", "hooks"]
 CauseCode = Literal[
     "too-large",
+    "accumulating",
+    "data",
     "earlier-error",
     "variables",
     "library",
@@ -157,6 +160,7 @@ class Step(TypedDict):
 
     path: str | None  # for `free`: a path, --all or nothing; None if only the code does it
     code: str  # the same in Python, where that is what users know
+    park: str  # a path for `park`, which comes after `free`
     target: str  # stands for the object that the path named when this was advised
     loses: str
 
@@ -167,6 +171,7 @@ class Button(TypedDict):
     command: Literal["free", "limit", "park", "restart", "stop"]
     holder: str | None  # its id, if it is not the kernel itself
     body: dict[str, object]
+    first: list[Button]  # the requests that come before it
 
 
 class Remedy(TypedDict):
@@ -175,33 +180,71 @@ class Remedy(TypedDict):
     comment: str
     loses: str
     button: Button | None
-    drops_traceback: bool  # of this kernel's out-of-memory error
 
 
-class Suspect(TypedDict):
-    """Memory in the kernel that a failed call did not need."""
+class Cost(enum.IntEnum):
+    """What it costs to release some memory."""
+
+    NOTHING = 0
+    LIMIT = 1  # the user's own is raised
+    SLOWER = 2
+    NEIGHBOUR = 3  # is disturbed, and loses nothing
+    WAITING = 4
+    LOSS = 5
+    RESTART = 6
+
+
+class Entry(TypedDict):
+    """Memory in the kernel that is not the failed call's own, and its cheapest way out."""
 
     code: CauseCode
     label: str
-    variable: str  # its name, if this is what a variable holds as its own
     bytes: int
-    steps: list[Step] | None  # None if it cannot be released without a restart
-    since: str  # the cell that made it, if that is known
-    line: str  # what prevents it after a restart
+    cost: int
+    steps: list[Step]
+    deletion: list[Step]  # the second choice, if the call cannot need it
+    line: str  # to run first, if it takes a restart
     advice: str
+
+
+class Finding(TypedDict):
+    """Results that pile up in the failed call, or a whole data set."""
+
+    code: CauseCode
+    bytes: int
+    summary: str
+    advice: str
+
+
+class Call(TypedDict):
+    """The failed call, by what its frames hold."""
+
+    requested: int | None
+    step: int  # its activations and temporaries so far
+    rest: int  # an estimate of what it would have needed after the request
+    model: dict[Role, int]  # what it needs at any batch
+    missing: int  # of that, what is not yet on the GPU
+    shape: list[int]  # of the model's input, if there is one
+    batch: int | None
+    has_graph: bool
+    trains: bool
+    setting: str  # the library's own name for the batch size
+    finding: Finding | None
+    cleanup: list[Step]  # releases what the failed run has left, and loses no value
+    kept: list[str]  # the values that only its traceback holds
 
 
 class Facts(TypedDict):
     """A kernel at an out-of-memory error. The figures are of the GPU and allocator that failed."""
 
     time: float
-    framework: str
+    framework: str  # empty for a script, or a library with no adapter
     fixed_at_start: bool  # its cap can only change in a restart
     device: DeviceKey | None  # None if not even a context fitted
     visible: list[DeviceKey]  # in CUDA's order
     started_with: dict[str, str]  # the variables that chose the kernel's GPUs
     asks_for: str | None  # CUDA_VISIBLE_DEVICES as it is now
-    requested: int | None
+    switch: str  # the line that moves later work to the GPU with number {}, if one does
     free: int | None  # on the GPU, if the error says
     allocated: int | None
     cached: int | None
@@ -209,12 +252,9 @@ class Facts(TypedDict):
     cap: int | None
     cap_is_ours: bool
     uncap: str  # the line that lifts a cap which is not ours
-    trains: bool
-    pinned: int  # by the error's traceback alone
-    made: dict[str, int]  # by the failed call, by role
-    uses: dict[str, int]  # what it needs of what was there before, by role
-    leftovers: list[Step]  # release the variables that keep its activations
-    suspects: list[Suspect]
+    repeated: bool  # the failure before it had the same need and the same room
+    call: Call
+    entries: list[Entry]
 
 
 class Cause(Remedy):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 
@@ -12,7 +13,7 @@ _QUIET_SECONDS, _EVERY_SECONDS = 1.0, 0.25
 class Progress:
     def __init__(self) -> None:
         self.text: str | None = None
-        self._due, self._prints = 0.0, False
+        self._due, self._prints = math.inf, False
 
     @contextlib.contextmanager
     def shown(self, *, in_cell: bool) -> Iterator[None]:
@@ -20,7 +21,7 @@ class Progress:
         try:
             yield
         finally:
-            width, self.text = len(self.text or ""), None
+            width, self.text, self._due = len(self.text or ""), None, math.inf
             if width and in_cell:
                 print(f"\r{'':{width}}\r", end="", flush=True)
 

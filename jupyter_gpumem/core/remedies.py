@@ -3,42 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from .messages import Button, Gpu, Remedy, Step
 from .sizes import format_bytes
 
-ALL = "--all"
+ALL, KEEP = "--all", "--keep"
 
 
-def step(path: str | None, loses: str = "", code: str = "") -> Step:
-    return Step(path=path, loses=loses, code=code, target="")
+def step(path: str | None, loses: str = "", code: str = "", park: str = "") -> Step:
+    return Step(path=path, loses=loses, code=code, park=park, target="")
+
+
+def button(command: Any, holder: str | None = None, **body: object) -> Button:
+    return Button(command=command, holder=holder, body=body, first=[])
 
 
 def from_steps(steps: Iterable[Step], comment: str = "") -> Remedy:
-    """It ends in `%gpumem free`, which also hands the framework's cache back to the driver."""
+    """`free` and `park` also hand the framework's cache back to the driver."""
     steps = list(steps)
-    distinct = list({(each["path"], each["code"], each["loses"]): each for each in steps}.values())
-    paths = list(dict.fromkeys(each["path"] for each in distinct if each["path"]))
-    typed = dict.fromkeys(each["path"] for each in distinct if each["path"] and not each["code"])
-    command = " ".join(["%gpumem free", *sorted(typed, key=lambda path: path != ALL)])
-    lines = [*(each["code"] for each in distinct if each["code"]), command]
-    body = {
-        "names": [path for path in paths if path != ALL],
-        "all": ALL in paths,
-        "targets": list(dict.fromkeys(each["target"] for each in steps if each["target"])),
-    }
-    can_click = all(each["path"] is not None for each in distinct)
-    losses = list(dict.fromkeys(each["loses"] for each in distinct if each["loses"]))
-    button = Button(command="free", holder=None, body=body) if can_click else None
-    remedy = make(*lines, comment=comment, loses=listed(losses, most=40), button=button)
-    return remedy | {"drops_traceback": True}
+    parked = list(dict.fromkeys(each["park"] for each in steps if each["park"]))
+    others = [each for each in steps if not each["park"]]
+    parking = make(" ".join(["%gpumem park", *parked]), button=button("park", names=parked))
+    parts = [_freeing(others)] * bool(others or not parked) + [parking] * bool(parked)
+    return joined(parts, comment)
+
+
+def _freeing(steps: list[Step]) -> Remedy:
+    paths = list(dict.fromkeys(each["path"] for each in steps if each["path"]))
+    typed = dict.fromkeys(each["path"] for each in steps if each["path"] and not each["code"])
+    command = " ".join(["%gpumem free", *sorted(typed, key=lambda path: path not in (ALL, KEEP))])
+    request = button(
+        "free",
+        names=[path for path in paths if path not in (ALL, KEEP)],
+        all=ALL in paths,
+        targets=list(dict.fromkeys(each["target"] for each in steps if each["target"])),
+        keep=KEEP in paths,
+    )
+    return make(
+        *dict.fromkeys(each["code"] for each in steps if each["code"]),
+        command,
+        loses=listed(
+            list(dict.fromkeys(each["loses"] for each in steps if each["loses"])), most=40
+        ),
+        button=request if all(each["path"] is not None for each in steps) else None,
+    )
+
+
+def joined(parts: list[Remedy], comment: str = "") -> Remedy:
+    """Several remedies as one. Its button is that of the last, after those of the others."""
+    buttons = [part["button"] for part in parts if part["button"]]
+    requests = [each | {"first": []} for own in buttons for each in (*own["first"], own)]
+    whole = requests[-1] | {"first": requests[:-1]} if len(buttons) == len(parts) > 0 else None
+    return make(
+        *dict.fromkeys(line for part in parts for line in part["lines"]),
+        comment=comment or next((part["comment"] for part in parts[-1:]), ""),
+        loses=", ".join(dict.fromkeys(part["loses"] for part in parts if part["loses"])),
+        button=whole,
+    )
 
 
 def after_restart(line: str, comment: str = "", holder: str | None = None) -> Remedy:
     """A line that helps only in a new kernel."""
-    button = Button(command="restart", holder=holder, body={})
-    remedy = make(line, comment=comment, loses="all its variables, in the restart", button=button)
-    return remedy | {"drops_traceback": holder is None}
+    loses = "all its variables, in the restart"
+    return make(
+        *filter(None, [line]), comment=comment, loses=loses, button=button("restart", holder)
+    )
 
 
 def make(*lines: str, comment: str = "", loses: str = "", button: Button | None = None) -> Remedy:
@@ -48,18 +78,13 @@ def make(*lines: str, comment: str = "", loses: str = "", button: Button | None 
         comment=comment,
         loses=loses,
         button=button,
-        drops_traceback=False,
     )
 
 
 def typed(remedy: Remedy) -> str:
     """A remedy within a sentence, with what it loses."""
     loses = f", which loses {remedy['loses']}" if remedy["loses"] else ""
-    return quoted(remedy) + loses
-
-
-def quoted(remedy: Remedy) -> str:
-    return ", then ".join(f"`{line}`" for line in remedy["lines"])
+    return ", then ".join(f"`{line}`" for line in remedy["lines"]) + loses
 
 
 def listed(names: list[str], *, most: int = 8) -> str:

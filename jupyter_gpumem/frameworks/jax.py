@@ -46,6 +46,7 @@ class Jax(FixedAtStart):
     package = "jax"
     distribution = "jax[cuda12] or jax[cuda13]"
     trial = "import jax, numpy; jax.device_put(numpy.zeros(1024, 'f'), jax.devices('gpu')[0])"
+    to_host = "import jax; {0} = jax.device_get({0})"
     libraries = ("flax",)
     growth_variable = GrowthVariable("XLA_PYTHON_CLIENT_PREALLOCATE", ("false", "False", "0"))
     keeps_pool = True

@@ -39,6 +39,10 @@ class TensorFlow(FixedAtStart):
     title = "TensorFlow"
     package = "tensorflow"
     distribution = "tensorflow[and-cuda]"
+    to_host = (
+        "import tensorflow as tf; "
+        "{0} = tf.nest.map_structure(lambda t: t.numpy() if tf.is_tensor(t) else t, {0})"
+    )
     trial = (
         "import tensorflow as tf\n"
         "assert tf.config.list_physical_devices('GPU'), 'it finds no GPU'\n"

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import types
+from typing import Any
 
 from ..core import introspect
 from ..core.sizes import MIB
@@ -120,6 +121,12 @@ def _add_threads(search: Search) -> None:
             "library", "", None, label=label, form="fixed", tag=None if is_caller else "thread"
         )
         search.begin(root, values)
+
+
+def named_locals(frame: types.FrameType) -> dict[str, Any]:
+    """Those of a function that has ended in an error, unless it may have kept its `locals()`."""
+    is_safe = sys.version_info >= (3, 13) or _READS_ITS_LOCALS.isdisjoint(frame.f_code.co_names)
+    return dict(frame.f_locals) if is_safe and frame.f_code.co_flags & 1 else {}
 
 
 def locals_of(search: Search, frame: types.FrameType) -> list[object]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from ..core import faults
+from ..core.introspect import error_text
 from ..core.messages import Resource
+from ..frameworks import libraries
 from ..frameworks.base import Framework
 from . import retained
 
@@ -18,12 +20,15 @@ _ON_THE_HOST: dict[Resource, str] = {
 
 def find(
     error: BaseException | None, frameworks: list[Framework], resource: Resource = "gpu"
-) -> tuple[Framework, BaseException] | None:
+) -> tuple[Framework | None, BaseException] | None:
+    """The framework is None for a library that has no adapter."""
     for cause in retained.causes(error):
         for framework in frameworks:
             with faults.contained(f"recognising {framework.title}'s errors"):
                 if framework.imported() and framework.exhausted(cause) == resource:
                     return framework, cause
+        if resource == "gpu" and libraries.says_gpu_is_full(error_text(cause)):
+            return None, cause
     return None
 
 

@@ -18,6 +18,7 @@ class Pins(NamedTuple):
     pinned: int  # the free bytes in their segments
     text: str
     steps: list[Step]
+    holdings: list[Holding]
 
 
 def pins(
@@ -40,7 +41,7 @@ def pins(
                 keys.setdefault(owner, set()).add((device.ordinal, address))
     steps = [holdings.steps(holding, own) for holding, own in keys.items()]
     if None in steps:
-        return Pins(0, "", [])
+        return Pins(0, "", [], [])
     sizes = {each.label: sum(each.blocks[key].bytes for key in own) for each, own in keys.items()}
     text = listed([f"{label} ({format_bytes(size)})" for label, size in sizes.items()], most=3)
-    return Pins(pinned, text, [each for found in steps for each in found or ()])
+    return Pins(pinned, text, [each for found in steps for each in found or ()], list(keys))

@@ -32,7 +32,7 @@ from .search import Search, searching
 from .walk import Key, Root
 
 _MOST_PATHS = 1000
-_SELECTOR = re.compile(r"(.+)\[(\.\.\.|weights|gradients|optimizer|hooks|activations)\]")
+SELECTOR = re.compile(r"(.+)\[(\.\.\.|weights|gradients|optimizer|hooks|activations)\]")
 _GLOBAL: dict[str, tuple[str, Callable[[], None]]] = {
     "gc[frozen]": ("Undid gc.freeze().", gc.unfreeze),
     models.FORGOTTEN_PATH: (f"Cleared {models.FORGOTTEN_LABEL}.", models.forget_earlier_models),
@@ -63,7 +63,7 @@ def plan(context: Context, names: Sequence[str], targets: list[str]) -> list[Rem
         if name in _GLOBAL and name.partition("[")[0] in sys.modules:
             found[0, name] = Removal(name, _GLOBAL[name][1], _GLOBAL[name][0])
             continue
-        match = None if name in variables else _SELECTOR.fullmatch(name)
+        match = None if name in variables else SELECTOR.fullmatch(name)
         path, selector = match.groups() if match else (name, "")
         place = paths.resolve(path, variables)
         if place is None:

@@ -226,7 +226,7 @@ def _plugin(amounts: list[str]) -> object:
     return Limit()
 
 
-def free(client: Any, names: Sequence[str], *, all: bool) -> Cluster:
-    if names or all:
+def free(client: Any, names: Sequence[str], *, all: bool, keep: bool = False) -> Cluster:
+    if names or all or keep:
         raise ValueError("workers have no variables or outputs, so --on takes nothing else")
     return _on_each(client, _release)

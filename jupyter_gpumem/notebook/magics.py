@@ -28,6 +28,9 @@ from ..core.shell import CellResult
 from ..core.text import printable
 from . import assistance
 
+_DEBUGS = r"(?m)^\s*%*debug\b"
+_LOOKS = r"(?m)^\s*%(tb|gpumem)\b|\blast_(traceback|value|exc)\b|\bpm\(\)"
+
 
 @magics_class
 class GpumemMagics(Magics):
@@ -37,7 +40,10 @@ class GpumemMagics(Magics):
         config=True
     )
     autofree = Bool(
-        False, help="Drop an out-of-memory traceback before the next cell, unless that is %debug."
+        None,
+        allow_none=True,
+        help="Drop an out-of-memory traceback before the next cell, unless that looks at it. "
+        "Unset, one stays if it alone holds a model or results.",
     ).tag(config=True)
     _freed = 0.0  # the time of the last error whose traceback was dropped
 
@@ -88,8 +94,11 @@ class GpumemMagics(Magics):
         return None if words[-1] == ";" else result
 
     def free_traceback(self, cell: str) -> None:
-        facts = self.autofree and self._session.status()["failure"]
-        if facts and facts["time"] != self._freed and not re.search(r"(?m)^\s*%*debug\b", cell):
+        facts = self._session.latest_failure
+        if not facts or facts["time"] == self._freed or self.autofree is False:
+            return
+        is_wanted = facts["call"]["kept"] or re.search(_LOOKS, cell)
+        if not re.search(_DEBUGS, cell) and (self.autofree or not is_wanted):
             from . import api
 
             self._freed = facts["time"]

@@ -18,6 +18,7 @@ from ..features.diagnose.latest import Diagnoses
 from ..frameworks import PREALLOCATING
 from ..machine.readings import Problem, Viewer
 from ..monitor.monitor import Monitor
+from ..monitor.registry import Kernel
 from . import handlers
 from .actions import Actions
 from .attach import Attacher
@@ -116,20 +117,32 @@ class GpumemApp(ExtensionApp):
         self._ticker = asyncio.create_task(self._tick())
 
     async def _tick(self) -> None:
-        """Keep the published names current. This asks neither the driver nor any kernel."""
+        """Keep the published names current. Only a failure makes this ask the driver."""
         failing = False
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
                 self._attacher.catch_up()
                 if self.kernels.any_local():
-                    self._idle.check(await self.kernels.refresh())
+                    kernels = await self.kernels.refresh()
+                    self._idle.check(kernels)
+                    await self._diagnose(kernels)
                 failing = False
             except Exception as error:
                 faults.record("following the server's kernels", error)
                 if not failing:
                     self.log.exception("Could not follow the server's kernels")
                 failing = True
+
+    async def _diagnose(self, kernels: list[Kernel]) -> None:
+        """A kernel that has run out leaves a file, and its neighbours are noted at once."""
+        addresses = filter(None, (self._attacher.of(kernel.id).address for kernel in kernels))
+        if marks := [mark for each in addresses if (mark := each.with_suffix(".failed")).exists()]:
+            for mark in marks:
+                mark.unlink(missing_ok=True)
+            survey = await self.kernels.snapshot(fresh=True)
+            for holder in survey.holders:
+                self._panel.diagnoses.causes(survey, holder)
 
     async def stop_extension(self) -> None:
         if self._ticker:

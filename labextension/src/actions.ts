@@ -66,25 +66,34 @@ export class Actions {
   }
 
   async apply(holder: Holder, remedy: Remedy, what?: questions.Item): Promise<void> {
+    for (const button of remedy.button ? [...remedy.button.first, remedy.button] : []) {
+      if (!(await this.press(holder, { ...remedy, button }, what))) return;
+    }
+  }
+
+  /** Whether the request was confirmed and taken, so that the next may follow. */
+  private async press(holder: Holder, remedy: Remedy, what?: questions.Item): Promise<boolean> {
     const target = this.target(holder, remedy);
-    if (!target || !remedy.button) return;
+    if (!target || !remedy.button) return false;
     const { command, body } = remedy.button;
     if (command === 'stop') return this.end(target, command);
-    if (command === 'restart')
-      return this.end(target, command, `Then run this first: ${remedy.lines.join('\n')}`);
-    if (command === 'free' && (body.names?.length || body.all || remedy.loses)) {
-      if (!(await this.ask(() => questions.toRelease(target, remedy, what)))) return;
+    if (command === 'restart') {
+      const advice = remedy.lines.length ? `Then run this first: ${remedy.lines.join('\n')}` : '';
+      return this.end(target, command, advice);
+    }
+    if (command === 'free' && (body.names?.length || body.all || (what && remedy.loses))) {
+      if (!(await this.ask(() => questions.toRelease(target, remedy, what)))) return false;
       // A cell may have given these names other values while the question was open.
       await this.store.refresh(true);
       if (this.target(holder, remedy)?.changes !== target.changes) {
-        const message = 'A cell has run since you were asked, so nothing was released.';
-        return this.store.announce(refused(message));
+        this.store.announce(refused('A cell has run since you were asked, so nothing was released.'));
+        return false;
       }
     }
-    await this.run(target, command, body);
+    return (await this.run(target, command, body)).status !== 'refused';
   }
 
-  restartWithLimit(holder: Holder, limit: string): Promise<void> {
+  restartWithLimit(holder: Holder, limit: string): Promise<boolean> {
     // The server keeps a limit that came from the panel, but not one that a cell has set.
     const keep = () => this.store.backend.act(holder.id, 'limit', { limit });
     return this.end(holder, 'restart', `It will start with the limit of ${limit}.`, keep);
@@ -97,7 +106,7 @@ export class Actions {
       if (!found || !snapshot) return this.store.announce(refused(`${shown.name} is gone.`));
       return questions.toEnd((holder = found), snapshot, action, advice);
     });
-    if (!confirmed) return;
+    if (!confirmed) return false;
     const announce = (answer: Answer): void => this.store.announce(answer);
     const verb = action === 'stop' ? 'Stopping' : 'Restarting';
     announce({ ...WORKING, message: `${verb} ${holder.name}…` });
@@ -109,6 +118,7 @@ export class Actions {
         : this.request(holder, action, { pids: holder.pids }, announce)),
     );
     await this.store.refresh(true);
+    return true;
   }
 
   async stopStrays(): Promise<void> {

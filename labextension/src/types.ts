@@ -77,14 +77,17 @@ export interface Remedy {
   remedy: string;
   lines: string[];
   comment: string;
-  drops_traceback: boolean;
   loses: string;
   /** The same as a request, to this holder unless another is named. */
-  button: {
-    command: 'free' | 'limit' | 'park' | 'restart' | 'stop';
-    holder: string | null;
-    body: { names?: string[]; all?: boolean; targets?: string[]; limit?: string };
-  } | null;
+  button: Button | null;
+}
+
+export interface Button {
+  command: 'free' | 'limit' | 'park' | 'restart' | 'stop';
+  holder: string | null;
+  body: { names?: string[]; all?: boolean; keep?: boolean; targets?: string[]; limit?: string };
+  /** The requests that come before it. */
+  first: Button[];
 }
 
 export interface Cause extends Remedy {

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
-# gpu(mib) allocates. The simulated GPU has 8192 MiB.
+# gpu(mib) allocates.
 PRELUDES = {
     "torch": """
 import torch
 from torch import nn
 torch.backends.cudnn.enabled = False
 def gpu(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+def mlp(layers, width):
+    pairs = ((nn.Linear(width, width, device="cuda"), nn.ReLU()) for _ in range(layers))
+    return nn.Sequential(*[layer for pair in pairs for layer in pair])
 """,
     "tensorflow": """
 import tensorflow as tf
@@ -27,7 +30,10 @@ class Case:
     name: str
     after: str = ""  # the public report that it is rebuilt from
     framework: str = "torch"
+    release: str = ""  # the environment, if it is not the framework's newest
     gpus: int = 1
+    mib: int = 8192
+    jobs: tuple = ()  # the MiB of other programs, which end if the advice is to wait
     files: dict = field(default_factory=dict)
     job: str = ""  # Python for the test's process, which has `machine` and `Place`
     neighbour: str = ""  # a cell of another notebook, which runs first
@@ -39,5 +45,6 @@ class Case:
     rows: dict = field(default_factory=dict)  # of `why`, by label: the role and the MiB
     retry: str = ""  # in place of the last cell; {remedy} stands for what the hint printed
     frees: int = 0  # the MiB that the driver must get back, at least
-    loses: tuple = ()  # the only variables that may go
+    may_lose: bool = False  # whether the remedy announces a loss
+    intact: str = "True"  # must hold after the remedy
     keeps: str = "True"  # must hold after the retry

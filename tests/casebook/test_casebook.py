@@ -1,17 +1,17 @@
-"""One judge for every case. It knows only what the user sees: it does what the hint prints."""
+"""One judge for every case. It pastes the first remedy, retries, and compares the values."""
 
 import functools
 import re
 
 import pytest
 
-from tests.casebook import neighbours, pools, torch_memory, trainers
+from tests.casebook import kinds, neighbours, pools, torch_memory, trainers
 from tests.casebook.case import PRELUDES
 from tests.machine.scenes import Place
 from tests.support import MIB, wait_for
 
 pytestmark = pytest.mark.frameworks
-CASES = [*torch_memory.CASES, *trainers.CASES, *neighbours.CASES, *pools.CASES]
+CASES = [*torch_memory.CASES, *trainers.CASES, *neighbours.CASES, *pools.CASES, *kinds.CASES]
 WHY = "__import__('dataclasses').asdict(__import__('jupyter_gpumem').why())"
 NAMES = "[name for name in globals() if not name.startswith('_')]"
 
@@ -33,25 +33,21 @@ class Notebook:
         self._run_all(line if instead else f"{line}\n{self._first}")
 
 
-def follow(hint, mine, neighbour):
-    """Do what the first cause says, and what the hint says to do before the retry."""
-    advice = hint[0].partition("to prevent it")[0]
-    commands = [each for each in re.findall("`(.*?)`", advice) if each != "%gpumem why"]
-    if "Restart that notebook" in advice:
-        neighbour.restart(*commands)
-    elif re.search("[Rr]estart,? and run", advice):
-        mine.restart(*commands, instead="in place of" in advice)
-        return commands
+def follow(cause, mine, neighbour, jobs):
+    """Do what the first cause's remedy says, which its message must quote."""
+    lines = [line.partition("  #")[0] for line in cause["remedy"].splitlines() if line[0] != "#"]
+    assert re.findall("`(.*?)`", cause["message"]) == lines
+    if "in the restart" not in cause["loses"]:
+        for job in jobs if any(line.startswith("%gpumem wait") for line in lines) else ():
+            job.kill()  # it comes to its end
+        mine.kernel.run("\n".join(lines), answer="y")
+    elif "in that notebook" in cause["remedy"]:
+        neighbour.restart(*lines)
     else:
-        where = neighbour if re.search("run `[^`]*` there", advice) else mine
-        for command in commands:
-            where.kernel.run(command, answer="y")
-    if "Then restart this kernel" in advice:
+        mine.restart(*lines, instead="in place of" in cause["message"])
+    if "Then restart this kernel" in cause["message"]:
         mine.restart()
-    elif "before the retry" in hint[-1]:
-        for command in re.findall("`(.*?)`", hint[-1]):
-            mine.kernel.run(command)
-    return commands
+    return lines
 
 
 def check_why(case, mine):
@@ -69,21 +65,28 @@ def check_why(case, mine):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(case, make_machine, start_kernel, python_with):
-    machine = make_machine(gpus=case.gpus)
+    judge(case, make_machine, start_kernel, python_with)
+
+
+def judge(case, make_machine, start_kernel, python_with):
+    machine = make_machine(gpus=case.gpus, mib=case.mib)
     for name, text in case.files.items():
         (machine.folder / name).write_text(text)
+    jobs = [machine.hold(mib) for mib in case.jobs]
     exec(case.job, {"machine": machine, "Place": Place})
 
     def notebook(name, first, *cells):
         path = str(machine.folder / name)
         env = machine.env(empty_math=case.framework != "torch", JPY_SESSION_NAME=path)
-        start = functools.partial(start_kernel, machine, python_with(case.framework), env=env)
+        start = functools.partial(
+            start_kernel, machine, python_with(case.release or case.framework), env=env
+        )
         return Notebook(machine, start, first, [PRELUDES[case.framework], *cells])
 
     neighbour = case.neighbour and notebook("neighbour.ipynb", "", case.neighbour)
     *cells, last = case.cells.split("# %%")
     mine = notebook("mine.ipynb", case.first, *cells)
-    text = mine.kernel.run(last, fails=case.cause is not None).text
+    text = mine.kernel.run(last, fails=case.cause is not None and "\n!" not in last).text
     hint = re.findall("(?m)^gpumem: (.*)", text)
     print(*hint, sep="\n")
     explanation, parts = check_why(case, mine)
@@ -102,10 +105,15 @@ def test_case(case, make_machine, start_kernel, python_with):
     assert [words for words in case.says if words not in hint[0]] == []
     assert [words for words in case.never if words in "".join(hint)] == []
     names, used = mine.kernel.value(NAMES), machine.gpus()[0]["used"]
-    commands = follow(hint, mine, neighbour)
+    cause = explanation["causes"][0]
+    assert bool(cause["loses"]) == case.may_lose or "(not its values)" in cause["loses"]
+    commands = follow(cause, mine, neighbour, jobs)
     assert used - machine.gpus()[0]["used"] >= case.frees * MIB
-    mine.kernel.run(case.retry.replace("{remedy}", "; ".join(commands[:1])) or last)
-    assert set(names) - set(mine.kernel.value(NAMES)) == set(case.loses)
+    if "restart" not in cause["message"].lower():
+        assert set(names) <= set(mine.kernel.value(NAMES))
+        assert mine.kernel.value(f"bool({case.intact})")
+    retry = mine.kernel.run(case.retry.replace("{remedy}", "; ".join(commands[:1])) or last)
+    assert "out of memory" not in retry.text
     assert mine.kernel.value(f"bool({case.keeps})")
     if neighbour and not re.search("%gpumem kill", hint[0]):
         assert machine.held(neighbour.kernel.pid)

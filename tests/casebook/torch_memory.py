@@ -95,6 +95,7 @@ out.sum().backward()""",
         says=("6.9 GiB",),
         frees=6900,
         keeps=ON_GPU,
+        first="%config GpumemMagics.autofree = False",
     ),
     Case(
         name="a-smaller-retry-fails-too-beside-a-small-neighbour",
@@ -103,10 +104,11 @@ out.sum().backward()""",
         cause="earlier-error",
         never=("neighbour.ipynb",),
         frees=6000,
+        first="%config GpumemMagics.autofree = False",
     ),
     Case(
         name="a-smaller-retry-fails-too-under-a-limit",
-        first="%gpumem limit 4GB",
+        first="%config GpumemMagics.autofree = False\n%gpumem limit 4GB",
         cells=f"{DEEP}step(20_000)\n# %% fails\nstep(100_000)\n# %%\nstep(20_000)",
         cause="earlier-error",
         frees=3000,
@@ -137,9 +139,10 @@ def fit(model):
 # %%
 fit(build(8192))""",
         cause="too-large",
-        says=("the model does not fit", "will not be enough"),
+        says=("the model does not fit", "No batch is small enough"),
         retry="fit(build(4096))",
         frees=7000,
+        intact="rescued_model[0].in_features == 8192",
     ),
     Case(
         name="a-running-loss-keeps-each-graph",
@@ -149,7 +152,7 @@ fit(build(8192))""",
 total = 0
 for _ in range(30):
     total += model(batch(5000)).sum()""",
-        cause="variables",
+        cause="accumulating",
         says=("total", ".item()"),
         retry="for _ in range(30): total += model(batch(5000)).sum().item()",
         frees=6500,
@@ -163,7 +166,7 @@ predictions = []
 # %%
 for _ in range(30):
     predictions.append(model(batch(5000)).cpu())""",
-        cause="variables",
+        cause="accumulating",
         says=("predictions", ".detach()"),
         retry="for _ in range(30): predictions.append(model(batch(5000)).cpu().detach())",
         frees=6500,
@@ -194,9 +197,10 @@ model(torch.empty(2, 8192, device="cuda")).sum().backward()
 with torch.no_grad():
     result = model(torch.empty(24_000, 8192, device="cuda"))""",
         cause="variables",
-        says=("model.zero_grad()",),
+        says=("model[gradients]",),
         frees=3000,
         keeps=ON_GPU,
+        intact="model[0].weight.grad is not None",
     ),
     Case(
         name="outputs-keep-what-was-deleted",
@@ -223,9 +227,7 @@ net = Net()""",
         frees=4000,
     ),
     in_a_module("a-modules-global", "engine.CACHE[1] = gpu(2000)", "engine.CACHE"),
-    in_a_module(
-        "an-lru-cache", "engine.accepts(engine.Engine().generate);", "engine.accepts.cache_clear()"
-    ),
+    in_a_module("an-lru-cache", "engine.accepts(engine.Engine().generate);", "engine.accepts"),
     in_a_module(
         "a-frozen-cycle", "e = engine.Engine(); e.me = e; gc.freeze(); del e", "gc.unfreeze()"
     ),
@@ -246,7 +248,7 @@ result = gpu(5000)""",
         cause="variables",
         rows={"frame": (None, 1000), "cells": (None, 2500), "thread loader": (None, 500)},
         frees=2500,
-        loses=("cells",),
+        intact="len(cells[0][0]) == 2500 << 20",
     ),
     Case(
         name="fragmentation",
@@ -293,6 +295,7 @@ result = gpu(4000)""",
         says=("run.buffer",),
         frees=5000,
         keeps="run.model.weight.is_cuda",
+        intact="len(run.buffer) == 10",
     ),
     Case(
         name="a-slice-keeps-its-whole-storage",

@@ -71,6 +71,7 @@ trainer.train();""",
         cause="earlier-error",
         frees=6000,
         keeps="model.device.type == 'cuda'",
+        first="%config GpumemMagics.autofree = False",
     ),
     Case(
         name="lightning-tidies-up-before-the-hint",
@@ -86,7 +87,7 @@ trainer.train();""",
         cells=f"""{LIGHTNING}net = Net(keep=lambda out: out.detach())
 # %%
 make().fit(net, [4000] * 120)""",
-        cause="variables",
+        cause="accumulating",
         says=("net.outputs", "RAM"),
         retry="net.keep = lambda out: out[:1].detach().cpu()\nmake().fit(net, [4000] * 120)",
         frees=4000,

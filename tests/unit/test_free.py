@@ -30,6 +30,7 @@ def test_without_arguments_only_the_cache_and_garbage_go(notebook):
 )
 @pytest.mark.parametrize("between", [None, "%gpumem fre", "1 +", "undefined"])
 def test_an_out_of_memory_traceback_goes(notebook, cell, between):
+    notebook.run("%config GpumemMagics.autofree = False")
     notebook.run(FIT)
     notebook.run(cell, fails=True)
     if between:

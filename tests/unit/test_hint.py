@@ -22,6 +22,7 @@ def test_a_call_that_does_not_fit_and_its_traceback(notebook):
 
 
 def test_an_earlier_errors_traceback(notebook):
+    notebook.run("%config GpumemMagics.autofree = False")
     notebook.run("def fit(mib):\n    first = take(mib)\n    take(mib)")
     notebook.run("fit(7000)", fails=True)
     assert hint(notebook, "fit(1000)") == (["6.8 GiB"], ["%gpumem free"])
@@ -53,10 +54,19 @@ def test_the_users_limit(notebook):
 def test_another_job_comes_before_a_limit_that_would_not_help_alone(notebook):
     notebook.gpu.jobs[4242] = 7168 * MIB
     notebook.run("%gpumem limit 1GB")
-    figures, [kill, limit] = hint(notebook, "take(2048)")
-    assert (figures, kill) == (["7.0 GiB", "1.0 GiB"], "%gpumem kill 4242")
+    figures, [limit, wait] = hint(notebook, "take(2048)")
+    assert (figures, wait, gm.why().causes[0].code) == (
+        ["7.0 GiB"],
+        "%gpumem wait 2048MB",
+        "others",
+    )
     del notebook.gpu.jobs[4242]
     notebook.run(f"{limit}\ntake(2048);")
+
+
+def test_a_job_is_waited_for_before_it_is_stopped(notebook):
+    notebook.gpu.jobs[4242] = 7168 * MIB
+    assert hint(notebook, "take(2048)")[1] == ["%gpumem wait 2048MB", "%gpumem kill 4242"]
 
 
 def test_a_job_whose_end_would_not_make_the_room_is_not_blamed(notebook):
@@ -67,7 +77,7 @@ def test_a_job_whose_end_would_not_make_the_room_is_not_blamed(notebook):
 
 def test_several_small_holders_are_named_together(notebook):
     notebook.gpu.jobs |= {4242: 3000 * MIB, 4243: 2500 * MIB}
-    assert hint(notebook, "take(7000)")[1] == ["%gpumem kill 4242", "%gpumem kill 4243"]
+    assert hint(notebook, "take(7000)") == (["2.9 GiB", "5.4 GiB"], ["%gpumem wait 6.9GB"])
 
 
 def test_the_hint_shows_under_capture(notebook):
@@ -82,6 +92,35 @@ def test_autofree_drops_the_traceback_unless_it_is_wanted(notebook, cell, mib):
     notebook.run("fit()", fails=True)
     notebook.run(cell)
     assert notebook.gpu.allocated == mib * MIB
+
+
+@pytest.mark.parametrize(
+    ("cell", "mib"), [("pass", 0), ("%debug", 5120), ("%tb", 5120), ("%gpumem why", 5120)]
+)
+def test_by_default_the_traceback_goes_before_the_next_real_cell(notebook, cell, mib):
+    notebook.shell.register_magic_function(lambda _: None, magic_name="debug")
+    notebook.run("def fit():\n    first = take(5120)\n    take(5120)")
+    notebook.run("fit()", fails=True)
+    notebook.run(cell)
+    assert notebook.gpu.allocated == mib * MIB
+    notebook.run("pass")
+    assert notebook.gpu.allocated == 0
+
+
+def test_results_that_only_the_traceback_holds_stay_until_they_are_rescued(notebook):
+    notebook.run("def sweep():\n    found = []\n    while True: found.append(take(1000))")
+    assert "keeps them as rescued_found" in notebook.run("sweep()", fails=True)
+    assert gm.why().causes[0].code == "accumulating"
+    notebook.run("pass")
+    assert notebook.freed_by("%gpumem free --keep") == 0
+    assert len(notebook.names["rescued_found"]) == 7
+    assert notebook.freed_by("%gpumem free rescued_found") == 7000
+
+
+def test_a_library_without_an_adapter_gets_the_outside_causes(notebook):
+    notebook.gpu.jobs[4242] = 7168 * MIB
+    hint(notebook, "raise MemoryError('std::bad_alloc: out_of_memory: CUDA error')")
+    assert gm.why().causes[0].code == "others"
 
 
 def test_autofree_leaves_other_errors_alone(notebook):

@@ -26,6 +26,11 @@ STAY = [
     "print('weights', losses, describe(), json.dumps(size))",
     "max(run.log['loss'])",
     "del weights",
+    "[weights * 2 for weights in losses], sorted(losses, key=lambda weights: -weights)",
+    "def square(weights): return weights * weights",
+    "weights.cpu( (",
+    "weights = [1]\nprint(weights)",
+    "%run other.py",
     "weights = None",
     "%gpumem why weights\n%gpumem free weights",
     "gm.why('weights')",
@@ -42,6 +47,9 @@ RETURN = [
     "f'{run}'",
     "train()",
     "later()",
+    "[weights for weights in weights]",
+    "def f(): return weights\nf()",
+    "%run -i other.py",
     "loop.go()",
     "Child().go()",
     "%gpumem why\ntrain()",
@@ -116,6 +124,7 @@ def test_progress_is_one_line_that_goes_away(capsys):
         line.say("Parking: 10 GiB")
         line.say("Parking")
     assert line.text is None
+    assert not line.is_due()
     assert capsys.readouterr().out.split("\r") == [
         "",
         "Parking: 10 GiB",

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 from ...core.messages import Cause, Facts
-from ...core.remedies import quoted
-from ...core.sizes import MIB, format_bytes
 from ...core.text import printable
 
 _MOST_LINES = 4
 
 
 def hint(facts: Facts, causes: list[Cause]) -> str:
-    lines = [each["message"] for each in causes[: _MOST_LINES - 1]]
-    lines = lines or [
+    lines = [cause["message"] for cause in causes[: _MOST_LINES - 1]] or [
         "the cause is not clear. `%gpumem why` shows this kernel, and `%gpumem` the rest."
     ]
-    is_too_large = bool(causes) and causes[0]["code"] == "too-large"  # its advice names no line
-    if is_too_large and facts["leftovers"]:
+    if kept := facts["call"]["kept"]:
         lines.append(
-            f"run {quoted(causes[0])} before the retry: this step's tensors are still held."
+            "only this error's traceback still has some of your values, so it stays. "
+            f"`%gpumem free --keep` keeps them as {', '.join(kept)}; a plain free loses them."
         )
-    elif facts["pinned"] >= MIB and (is_too_large or not (causes and causes[0]["drops_traceback"])):
-        size = format_bytes(facts["pinned"])
-        lines.append(f"run `%gpumem free` before the retry: this error's traceback holds {size}.")
     return "\n".join(printable(f"gpumem: {line}") for line in lines)

@@ -8,8 +8,8 @@ from ...core.messages import Cause
 from ...frameworks import POOLED
 from ...monitor.snapshot import Holder, anonymous
 from ...monitor.survey import Survey
+from .causes import diagnose
 from .outside import Neighbours
-from .ranking import diagnose
 
 _RECENT_SECONDS = 60.0  # after that, today's neighbours say nothing about the error
 

@@ -11,6 +11,9 @@ COMMANDS = (
         (
             Words("names", "the variables or paths to release", "PATH", completes="variables"),
             Flag("all", "also outputs and tracebacks"),
+            Flag(
+                "keep", "first give variables to the values that only the error's traceback holds"
+            ),
             Carried("targets"),
             ON,
         ),

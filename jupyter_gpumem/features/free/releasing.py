@@ -15,6 +15,7 @@ from ...core.sizes import MIB, format_bytes
 from ...frameworks.base import Framework
 from ...memory import removal, retained
 from ...memory.errors import out_of_memory
+from ...memory.keepsakes import Keepsakes
 from ...memory.meter import Kept, Meter, ReleaseData
 from ...memory.offers import Offers
 from ...memory.search import Search, search_session, searching
@@ -31,12 +32,18 @@ def trim(context: Context) -> ReleaseData:
 
 
 def free(
-    context: Context, names: Sequence[str] = (), all: bool = False, targets: Sequence[str] = ()
+    context: Context,
+    names: Sequence[str] = (),
+    all: bool = False,
+    targets: Sequence[str] = (),
+    keep: bool = False,
 ) -> ReleaseData:
     """`targets` come from a button, and stand for the objects that it was made for."""
     if names and context.waited_for_a_cell:
         raise ValueError("a cell has run since you confirmed, so nothing was changed")
     notes: list[str] = []  # each step adds its note before it drops anything
+    if keep and (rescued := context.shared.get(Keepsakes).rescue(context.shell)):
+        notes.append(f"Kept what only the traceback held, as {listed(rescued)}.")
     try:
         return _free(context, names, list(targets), notes, everything=all)
     except KeyboardInterrupt:

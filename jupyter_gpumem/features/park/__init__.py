@@ -8,14 +8,16 @@ _IDLE = Option("idle", "from now on, each time it is idle this long, or off", TI
 
 
 def _names(what: str) -> Words:
-    return Words("names", f"only these variables or paths{what}", "PATH", completes="variables")
+    return Words(
+        "names", f"the variables or paths to {what}, if not all", "PATH", completes="variables"
+    )
 
 
 COMMANDS = (
     Command(
         "park",
         "move the tensors to RAM, and lend the GPU out",
-        (_names(", which then stay in RAM until unpark"), _IDLE),
+        (_names("keep in RAM"), _IDLE),
         run=parking.park,
         show=result.parking,
         permission="execute",
@@ -25,7 +27,7 @@ COMMANDS = (
     Command(
         "unpark",
         "bring them back now",
-        (_names(""), Flag("wait", "wait until the GPU has room")),
+        (_names("bring back"), Flag("wait", "wait until the GPU has room")),
         run=parking.unpark,
         show=result.parking,
         permission="execute",

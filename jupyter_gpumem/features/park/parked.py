@@ -77,6 +77,14 @@ class ParkedStorages:
         """The parked bytes by CUDA's number."""
         return _by_gpu(self.slots)
 
+    def as_allocated(self, ordinal: int) -> int:
+        """What is parked from a GPU, as its allocator had counted it."""
+        return (
+            sum(slot.origin.block for slot in self.slots if slot.ordinal == ordinal)
+            if self._arenas
+            else 0
+        )
+
     def park(self, only: Collection[Key] | None = None) -> dict[str, int]:
         """Return the bytes that stay, by reason. A ValueError is a refusal."""
         with self._lock:

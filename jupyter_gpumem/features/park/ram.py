@@ -30,6 +30,12 @@ def available(root: Path = Path("/")) -> tuple[int, str]:
     return min([(machine, "on this machine"), *limits])
 
 
+def room() -> int:
+    with contextlib.suppress(OSError):
+        return available()[0]
+    return 0
+
+
 def _without_spare(room: int, total: int) -> int:
     return max(0, room - min(max(int(total * _SPARE_SHARE), _LEAST_SPARE), _MOST_SPARE))
 

@@ -13,12 +13,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...core import exclusive, introspect
-from ...memory import elsewhere, paths, retained
+from ...memory import elsewhere, paths, removal, retained
 from ...memory.search import Search, searching
 from ...memory.walk import Key, Root
 from ...runtime.context import Context
 
 _SECONDS = 0.5
+_SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DYNAMIC = {"globals", "locals", "vars", "eval", "exec"}
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.\w+)*")
 _EXPANDED = re.compile(r"\{[^{}]*\}|\$[\w.]+")
@@ -30,16 +31,23 @@ _NO_PYTHON |= {"pip", "conda", "env", "cd", "ls", "cat", "load_ext", "matplotlib
 def used_by(source: str) -> set[str]:
     """The paths that Python source reads, such as `trainer.state` or `losses['val']`."""
     try:
-        pending: list[ast.AST] = [ast.parse(source)]
-    except (SyntaxError, ValueError, RecursionError):  # such as a magic without its %
-        return set(_DOTTED.findall(source))
-    found = set()
+        return _used_in(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError):
+        is_magic = re.match(r"\s*\w+ +[\w-]", source)  # without its %
+        return set(_DOTTED.findall(source)) if is_magic else set()
+
+
+def _used_in(tree: ast.AST) -> set[str]:
+    found, pending = set(), [tree]
     for node in pending:
         if (text := _magic(node)) is not None:
             found |= text
-        elif (path := _path(node)) is not None:
+        elif node is not tree and isinstance(node, _SCOPES):
+            own = _bound_in(node)
+            found |= {path for path in _used_in(node) if paths.head(path) not in own}
+        elif (path := path_of(node)) is not None:
             found.add(path)
-        elif isinstance(node, ast.AugAssign) and (path := _path(node.target, stored=True)):
+        elif isinstance(node, ast.AugAssign) and (path := path_of(node.target, stored=True)):
             found.add(path)
             pending.append(node.value)
         else:
@@ -47,15 +55,26 @@ def used_by(source: str) -> set[str]:
     return found
 
 
-def _path(node: ast.AST, *, stored: bool = False) -> str | None:
+def _bound_in(scope: ast.AST) -> set[str]:
+    """The local names of a function or a comprehension. Its first iterable is read outside it."""
+    nodes = list(ast.walk(scope))
+    names = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    names |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    outside = [n.iter for n in getattr(scope, "generators", [])[:1]]
+    outside += getattr(getattr(scope, "args", None), "defaults", [])
+    names -= {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
+    return names - {paths.head(path) for each in outside for path in _used_in(each)}
+
+
+def path_of(node: ast.AST, *, stored: bool = False) -> str | None:
     if not (stored or isinstance(getattr(node, "ctx", None), ast.Load)):
         return None
     if isinstance(node, ast.Name):
         return node.id
-    if isinstance(node, ast.Attribute) and (owner := _path(node.value)):
+    if isinstance(node, ast.Attribute) and (owner := path_of(node.value)):
         return f"{owner}.{node.attr}"
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        owner = _path(node.value)
+        owner = path_of(node.value)
         return owner and f"{owner}[{node.slice.value!r}]"
     return None
 
@@ -65,27 +84,48 @@ def _magic(node: ast.AST) -> set[str] | None:
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
         return None
     shell = node.func.value
-    if not (isinstance(shell, ast.Call) and _path(shell.func) == "get_ipython"):
+    if not (isinstance(shell, ast.Call) and path_of(shell.func) == "get_ipython"):
         return None
     words = [str(each.value) for each in node.args if isinstance(each, ast.Constant)]
     if node.func.attr in ("system", "getoutput"):
         words.insert(0, "system")
     name, line, body = [*words, "", "", ""][:3]
+    if name == "run" and "-i" in line.split():
+        return {"globals"}
     if name in _NO_PYTHON:
         line, body = " ".join(_EXPANDED.findall(line)), body if name == "gpumem" else ""
     return set(_DOTTED.findall(line)) | used_by(body)
 
 
-def of_cell(context: Context, text: str) -> set[Key]:
-    shell: Any = context.shell
-    used = used_by(shell.input_transformer_manager.transform_cell(text))
+def _used_first(source: str) -> set[str]:
+    """Without the variables that the cell gives a new value before it reads them."""
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError):
+        return used_by(source)
+    used, replaced = set[str](), set[str]()
+    for statement in statements:
+        used |= {path for path in _used_in(statement) if paths.head(path) not in replaced}
+        targets = statement.targets if isinstance(statement, ast.Assign) else []
+        names = (node for target in targets for node in ast.walk(target))
+        replaced |= {n.id for n in names if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+    return used
+
+
+def starts_of(shell: Any, text: str) -> list[object]:
+    """The objects that a cell reads."""
+    used = _used_first(shell.input_transformer_manager.transform_cell(text))
     variables = dict(shell.user_ns)
     if used & (_DYNAMIC - variables.keys()):
-        starts = list(retained.variables(shell).values())
-    else:
-        starts = [value for path in used for value in _nearest(path, variables)]
-    with searching(shell, context.frameworks, _SECONDS) as search:
-        return _through_code(search, starts)
+        return list(retained.variables(shell).values())
+    return [value for path in used for value in _nearest(path, variables)]
+
+
+def of_cell(context: Context, text: str) -> set[Key]:
+    """Gradients are left out, since most cells that reach a model do not compute on them."""
+    with searching(context.shell, context.frameworks, _SECONDS) as search:
+        blocks = through_code(search, starts_of(context.shell, text), {}).blocks
+        return {key for key, block in blocks.items() if block.role != "gradients"}
 
 
 def _nearest(path: str, variables: dict[str, object]) -> Iterator[object]:
@@ -97,16 +137,24 @@ def _nearest(path: str, variables: dict[str, object]) -> Iterator[object]:
 
 
 def of_paths(context: Context, names: Sequence[str]) -> dict[str, set[Key]]:
-    """What each path holds, as `why` counts it."""
+    """What each path holds. `model[gradients]` and `opt[optimizer]` leave out the weights."""
     variables, found = retained.variables(context.shell), {}
     with searching(context.shell, context.frameworks, 60) as search:
         for name in names:
             paths.check_length(name)
-            if (place := paths.resolve(name.removesuffix("[...]"), variables)) is None:
+            match = None if name in variables else removal.SELECTOR.fullmatch(name)
+            path, selector = match.groups() if match else (name, "")
+            place = paths.resolve(path, dict(retained.outputs(context.shell)) | variables)
+            if place is None:
                 raise ValueError(retained.no_such_path(name, variables))
             root = Root("variable", name, None)
             search.finish(search.walker.walk(root, [place.value]))
-            found[name] = set(root.blocks)
+            if selector in ("weights", "gradients"):
+                found[name] = {key for key, block in root.blocks.items() if block.role == selector}
+            elif selector in ("", "..."):  # a graph refers to its model, and does not own it
+                found[name] = root.blocks.keys() - (root.in_graph - root.unowned)
+            else:
+                found[name] = root.unowned & root.blocks.keys()
     return found
 
 
@@ -116,22 +164,23 @@ def thread_has_tensors(context: Context, ident: int) -> bool:
         for frame in exclusive.stack(sys._current_frames().get(ident)):
             starts += elsewhere.locals_of(search, frame)
             starts += _globals_of(frame.f_code, frame.f_globals)
-        return bool(_through_code(search, starts))
+        return bool(through_code(search, starts, {}).blocks)
 
 
-def _through_code(search: Search, starts: list[object]) -> set[Key]:
+def through_code(search: Search, starts: list[object], seen: dict[int, object]) -> Root:
     """Also through the globals of the user's own functions, classes and modules."""
-    root, seen, opened = Root("variable", "", None), dict[int, object](), set[int]()
+    root, opened = Root("variable", "", None), set[int]()
     while starts:
         known = len(seen)
         if not search.finish(search.walker.walk(root, starts, seen)):
+            search.skipped.append("what the code reaches")
             break
         objects = [*starts, *list(seen.values())[known:]]
         objects += {id(type(each)): type(each) for each in objects}.values()
         fresh = [each for each in objects if _is_code(each) and id(each) not in opened]
         opened.update(map(id, fresh))
         starts = [value for each in fresh for value in _named_by(each)]
-    return set(root.blocks)
+    return root
 
 
 def _is_code(value: object) -> bool:
@@ -141,7 +190,7 @@ def _is_code(value: object) -> bool:
     )
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
     is_loaded = type(module) is str and type(sys.modules.get(module)) is types.ModuleType
     return is_loaded and paths.is_users_module(str(module)) and "jupyter_gpumem" not in str(module)
 
@@ -150,13 +199,13 @@ def _named_by(value: Any) -> Iterable[object]:
     if type(value) is types.FunctionType:
         return _globals_of(value.__code__, value.__globals__)
     if type(value) is types.ModuleType:
-        return list(vars(value).values()) if _is_users(vars(value).get("__name__")) else ()
+        return list(vars(value).values()) if is_users(vars(value).get("__name__")) else ()
     members = [introspect.read(type, "__dict__", base) for base in introspect.ancestors(value)]
-    return [v for each in members if _is_users(each.get("__module__")) for v in each.values()]
+    return [v for each in members if is_users(each.get("__module__")) for v in each.values()]
 
 
 def _globals_of(code: types.CodeType, namespace: Mapping[str, object]) -> list[object]:
-    if not _is_users(namespace.get("__name__")):
+    if not is_users(namespace.get("__name__")):
         return []
     codes = [code]
     for each in codes:

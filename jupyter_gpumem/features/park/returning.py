@@ -59,9 +59,14 @@ class Returning:
         self._cell_runs_from_ram, slots = False, context.shared.get(ParkedStorages).slots
         keys = reach.of_cell(context, text) if slots else set()
         reached = [slot for slot in slots if (in_ram(slot.ordinal), slot.address) in keys]
-        problem = self._restore(context) if any(map(_comes_back, reached)) else ""
+        gpus = {
+            slot.ordinal for slot in slots if any(map(_comes_back, reached)) and _comes_back(slot)
+        }
+        problems = {ordinal: self._restore(context, ordinal) for ordinal in sorted(gpus)}
+        stuck = (s for s in reached if s.is_in_ram and _comes_back(s))
+        problem = next(filter(None, (problems[slot.ordinal] for slot in stuck)), "")
         named = sum(slot.bytes for slot in reached if slot.is_named)
-        if problem and any(slot.is_in_ram and not slot.is_named for slot in reached):
+        if problem:
             self._cell_runs_from_ram = True
             print(printable(f"gpumem: this cell runs from RAM, which is slower: {problem}."))
         elif named:
@@ -70,13 +75,16 @@ class Returning:
                 "is slower. `%gpumem unpark` brings it back."
             )
 
-    def _restore(self, context: Context) -> str:
+    def _restore(self, context: Context, ordinal: int) -> str:
         """Return why some tensors are still in RAM."""
         parked, activity = context.shared.get(ParkedStorages), context.shared.get(Activity)
         try:
             with parked.progress.shown(in_cell=True):
                 beside_work = activity.is_working or not context.cells.is_alone()
-                reason = parked.restore(_comes_back, beside_work=beside_work)
+                reason = parked.restore(
+                    lambda slot: _comes_back(slot) and slot.ordinal == ordinal,
+                    beside_work=beside_work,
+                )
             parked.sweep()
             return reason and f"a tensor that is {reason} has to stay there"
         except NoRoomError as error:
@@ -90,9 +98,9 @@ class Returning:
     def tick(self, context: Context) -> None:
         """On the agent's thread. The work of a cell counts only if it can reach the tensors."""
         parked, activity = context.shared.get(ParkedStorages), context.shared.get(Activity)
-        is_theirs = self._cell_runs_from_ram or not context.cells.busy
+        is_at_work = self._cell_runs_from_ram if context.cells.busy else activity.is_steady
         is_due = time.monotonic() >= self._due and not (self._helper and self._helper.is_alive())
-        if is_theirs and is_due and activity.is_steady and any(map(_comes_back, parked.slots)):
+        if is_at_work and is_due and any(map(_comes_back, parked.slots)):
             self._due = time.monotonic() + _RETRY_SECONDS
             self._helper = start_thread("gpumem-unpark", lambda: self._beside_work(parked))
 

@@ -27,6 +27,7 @@ def in_ram(ordinal: int) -> int:
 
 class Arrays(ABC):
     copy_call: str | None = None  # gives a view a storage of its own
+    to_host = ""  # the line that moves the arrays at the path {0} to RAM
 
     @abstractmethod
     def array_types(self) -> tuple[type, ...]: ...
@@ -49,6 +50,10 @@ class Arrays(ABC):
 
     def has_graph(self, array: object) -> bool:
         return False
+
+    def graph_passes(self, array: object) -> int:
+        """How many passes through a model an array's autograd graph has."""
+        return 0
 
     def can_detach(self, array: object) -> bool:
         return False

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ...core.introspect import error_text
-from ...core.messages import Resource
+from ...core.messages import Resource, Role
 
 
 class Figures(NamedTuple):
@@ -21,6 +22,18 @@ class Figures(NamedTuple):
     cap: int | None = None
 
 
+class Pass(NamedTuple):
+    """How far a failed call had come through a model."""
+
+    depth: int | None = None  # of the first frame inside the model's or the optimizer's own call
+    shape: tuple[int, ...] = ()  # of the model's input
+    done: float | None = None  # the share of the forward pass that is in its graph
+    trains: bool = False
+    missing: Mapping[Role, int] = {}  # what it has yet to allocate at any batch
+    temporary: int = 0  # what the optimizer's step takes for a moment
+    is_forward: bool = False
+
+
 def size_in(text: str, pattern: str) -> int | None:
     """The size where a pattern has {}, as in 2.00 GiB, 1,024 bytes or 1.500000GB."""
     match = re.search(pattern.format(r"(\d[\d,]*(?:\.\d+)?) ?(?:bytes|([KMGT]?)i?B)"), text)
@@ -29,10 +42,29 @@ def size_in(text: str, pattern: str) -> int | None:
     return int(float(match[1].replace(",", "")) * 1024 ** " KMGT".index(match[2] or " "))
 
 
+def figures_in(text: str) -> Figures:
+    """Most libraries give only the request. PyTorch's allocator gives all of these."""
+    ordinal = re.search(r"GPU (\d+) has", text)
+    return Figures(
+        requested=size_in(text, "(?:[Aa]llocat(?:e|ing)|Requested +:|buffer of size) {}"),
+        ordinal=int(ordinal[1]) if ordinal else None,
+        free=size_in(text, "of which {} is free"),
+        allocated=size_in(text, "{} is allocated by PyTorch"),
+        cached=size_in(text, "{} is reserved by PyTorch but unallocated"),
+        cap=size_in(text, "{} allowed"),
+    )
+
+
 class Errors(ABC):
     @abstractmethod
     def exhausted(self, error: BaseException) -> Resource | None:
         """Which memory ran out, if the error is this framework's word for that."""
 
     def figures(self, error: BaseException) -> Figures:
-        return Figures(size_in(error_text(error) or str(error), "allocat(?:e|ing) {}"))
+        return figures_in(error_text(error) or str(error))
+
+    def read_pass(
+        self, frames: Sequence[tuple[str, Mapping[str, Any]]], objects: Iterable[object]
+    ) -> Pass:
+        """From each frame's name and locals, outermost first, and the objects that they reach."""
+        return Pass()

@@ -38,6 +38,7 @@ class Installation(ABC):
     package: str
     distribution: str  # what to install for a GPU
     trial: str  # a script that allocates once
+    switch = ""  # the line that moves later work to the GPU with the number {}
     libraries: tuple[str, ...] = ()
     _importing = False  # true while we are called from the framework's own import
 

@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,20 @@ from ...core.sizes import format_bytes
 from ..base import Framework
 from ..capabilities.allocator import Segment
 from ..capabilities.arrays import Block
-from ..capabilities.errors import Figures, size_in
+from ..capabilities.errors import Pass
 from ..capabilities.installation import Build, first_match, release_of
-from . import autograd, tensors
+from . import autograd, passes, tensors
 from .graphs import Graphs
 from .pools import CustomPools
 from .tracing import TorchTracer
 
 _NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
+# From TorchScript, the driver, Triton, NCCL, the math libraries and accelerate's batch finder.
+_ON_THE_GPU = (
+    r"CUDA out of memory|CUDA driver error: out of memory|\[CUDA\]: out of memory|Cuda failure 2 "
+    r"|CU(BLAS_STATUS|SOLVER_STATUS|FFT)_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
+    r"|No executable batch size found"
+)
 _PINNING = r"pin_memory|cudaHostRegister|(?s:cpu.*non_blocking *= *True)"
 _SETTER = "set_per_process_memory_fraction"
 # By the first release that is free of it.
@@ -44,6 +50,7 @@ class PyTorch(Framework):
     distribution = "the CUDA build of torch"
     trial = "import torch; torch.empty(1024, device='cuda')"
     copy_call = "clone()"
+    switch = "import torch; torch.cuda.set_device({})"
     defragment = "%env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     uncap = "import torch; torch.cuda.set_per_process_memory_fraction(1.0)"
 
@@ -320,17 +327,13 @@ class PyTorch(Framework):
                     found.append(Segment(free, segment["active_size"], live))
         return found
 
-    def figures(self, error: BaseException) -> Figures:
-        text = error_text(error)
-        ordinal = re.search(r"GPU (\d+) has", text)
-        return Figures(
-            requested=size_in(text, "Tried to allocate {}"),
-            ordinal=int(ordinal[1]) if ordinal else None,
-            free=size_in(text, "of which {} is free"),
-            allocated=size_in(text, "{} is allocated by PyTorch"),
-            cached=size_in(text, "{} is reserved by PyTorch but unallocated"),
-            cap=size_in(text, "{} allowed"),
-        )
+    def read_pass(
+        self, frames: Sequence[tuple[str, Mapping[str, Any]]], objects: Iterable[object]
+    ) -> Pass:
+        return passes.read(self.module, frames, objects)
+
+    def graph_passes(self, array: object) -> int:
+        return autograd.passes(array)
 
     def exhausted(self, error: BaseException) -> Resource | None:
         if isinstance(error, self.module.cuda.OutOfMemoryError):
@@ -344,4 +347,4 @@ class PyTorch(Framework):
             return "pinned ram" if cuda.contexts() and re.search(_PINNING, call) else "gpu"
         # On MIG and Jetson the allocator asks NVML for its message, and fails (pytorch#112377).
         in_allocator = _NVML_ASSERTION in text and ("Allocator" in text or ".cpp" not in text)
-        return "gpu" if in_allocator or "CUBLAS_STATUS_ALLOC_FAILED" in text else None
+        return "gpu" if in_allocator or re.search(_ON_THE_GPU, text) else None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import operator
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -103,3 +105,14 @@ class _ReaderByAddress:
         addresses = map(operator.attrgetter("value"), [_field_of(saved)])
         defined = filter(self._undefined.__ne__, addresses)
         return next(map(self._wrap, map(_new_capsule, defined, [None], [None])), None)
+
+
+def passes(tensor: object) -> int:
+    """How often a graph uses a typical parameter, which is once for each pass that it has."""
+    nodes: dict[int, Any] = {}
+    collections.deque(kept_by(tensor, nodes), maxlen=0)
+    edges = (edge[0] for node in nodes.values() for edge in node.next_functions)
+    uses = collections.Counter(
+        id(node) for node in edges if type(node).__name__ == "AccumulateGrad"
+    )
+    return statistics.median_low(uses.values()) if uses else 0

@@ -1,0 +1,203 @@
+"""Looking inside the failed call: what its frames reach, what piles up, and what it copies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...core import introspect
+from ...core.messages import Finding
+from ...core.sizes import format_bytes
+from ...frameworks import libraries
+from ...frameworks.base import Framework
+from ...frameworks.capabilities.errors import Pass
+from ...memory import elsewhere, keepsakes, paths
+from ...memory.search import Search
+from ...memory.walk import MODEL, Key, Root
+from ..park import reach
+from . import loops
+
+_NO_SETTING = libraries.Setting("", "", "")
+_TO_RAM = "Move each result to RAM as it is made, as with .cpu() or numpy.asarray()."
+_DETACH = "Keep .item() or .detach() of it instead, and use no_grad if you are not training."
+
+
+class Frame(NamedTuple):
+    function: str
+    module: str
+    names: dict[str, Any]  # its locals
+    scope: dict[str, Any]  # with its globals
+    line: int
+    loops: loops.Loops | None = None  # outside the model's own call
+
+    @property
+    def is_cell(self) -> bool:
+        return self.function.startswith(("<module>", "<cell")) and self.module == "__main__"
+
+
+class Pile(NamedTuple):
+    keys: set[Key]
+    depth: int
+    path: str  # in that frame
+    finding: Finding
+
+
+class FailedCall:
+    """It refers to the user's objects: do not keep it."""
+
+    def __init__(
+        self, search: Search, framework: Framework | None, error: BaseException | None, cell: str
+    ) -> None:
+        self._search, self._framework = search, framework
+        found, self.frames = keepsakes.frames_of(error), []
+        for frame, line in found:
+            module = str(frame.f_globals.get("__name__"))
+            names = {} if module.startswith("IPython") else elsewhere.named_locals(frame)
+            scope = frame.f_globals | names if reach.is_users(module) else names
+            self.frames.append(Frame(frame.f_code.co_name, module, names, scope, line))
+        starts = [value for frame in self.frames for value in frame.names.values()]
+        objects: dict[int, object] = {}
+        root = reach.through_code(search, starts + reach.starts_of(search.shell, cell), objects)
+        self.reached, self.is_known = set(root.blocks), not search.skipped
+        named = [(frame.function, frame.names) for frame in self.frames]
+        self.passed = framework.read_pass(named, objects.values()) if framework else Pass()
+        for depth, (frame, line) in enumerate(found[: self.passed.depth]):
+            if self.frames[depth].scope:
+                self.frames[depth] = self.frames[depth]._replace(
+                    loops=loops.around(frame.f_code, line)
+                )
+        made = {name for f in self.frames if f.is_cell and f.loops for name in f.loops.made}
+        self.remade = made
+        self.setting, self.batch = self._setting()
+
+    def _setting(self) -> tuple[libraries.Setting, int | None]:
+        batch = self.passed.shape[0] if self.passed.shape else None
+        for setting in libraries.SETTINGS:
+            for frame in self.frames:
+                if (frame.module.partition(".")[0], frame.function) == setting[:2]:
+                    own = frame.names.get(setting.local)
+                    return setting, own if type(own) is int else batch
+        return _NO_SETTING, batch
+
+    def walk(self, value: object, *, into_models: bool = True) -> Root:
+        root, stop = Root("variable", "", None), None if into_models else Root("variable", "", None)
+        self._search.finish(self._search.walker.walk(root, [value], on_model=lambda _: stop))
+        return root
+
+    def _is_array(self, value: object) -> bool:
+        return isinstance(self._search.walker.kind(type(value)), Framework)
+
+    def piles(self) -> Iterator[Pile]:
+        """What the loops around the failure have added to, or carried from pass to pass."""
+        for depth, frame in enumerate(self.frames):
+            where = "" if frame.is_cell else f", in {frame.function}(),"
+            for path in frame.loops.added_to | frame.loops.assigned if frame.loops else ():
+                place = (
+                    paths.resolve(path, frame.scope) if paths.head(path) in frame.scope else None
+                )
+                is_added_to = bool(frame.loops and path in frame.loops.added_to)
+                if place and (pile := self.pile(place.value, path + where, is_added_to)):
+                    yield pile._replace(depth=depth, path=path)
+            stale = sorted(frame.loops.stale & frame.scope.keys()) if frame.loops else []
+            held = {name: _own(self.walk(frame.scope[name])) for name in stale}
+            held = {
+                name: sizes
+                for name, sizes in held.items()
+                if sizes.keys() - self.reached_by_line(frame)
+            }
+            if sizes := {key: size for each in held.values() for key, size in each.items()}:
+                summary = f"the previous pass's {', '.join(held)}{where} still holds {{}}"
+                yield _pile(sizes, summary, f"End each pass with: del {', '.join(held)}")
+
+    def reached_by_line(self, frame: Frame) -> set[Key]:
+        read = frame.loops.on_line if frame.loops else ()
+        values = [frame.scope[name] for name in set(map(paths.head, read)) & frame.scope.keys()]
+        return set(self.walk(values).blocks)
+
+    def pile(self, value: object, label: str, is_added_to: bool = True) -> Pile | None:
+        is_container = introspect.is_subclass(type(value), (*paths.CONTAINERS, tuple))
+        if self._search.walker.kind(type(value)) is MODEL or not (
+            is_added_to or self._is_array(value) or is_container
+        ):
+            return None
+        root = self.walk(value, into_models=is_container)
+        sizes = _own(root)
+        passes = max((own.graph_passes(array) for own, array in root.graphs[-1:]), default=0)
+        if passes > 1:
+            summary = f"{label} keeps the autograd graphs of {passes} passes, {{}}"
+            return _pile(sizes, summary, _DETACH)
+        count = len(value) if is_container else 1  # type: ignore[arg-type]
+        if not (sizes and is_added_to) or (self._is_array(value) and root.graphs):
+            return None
+        if any(block.role == "weights" for key, block in root.blocks.items() if key in sizes):
+            advice = "Keep only what you need of each, such as its score or its weights in RAM."
+            return _pile(
+                sizes, f"{label} keeps {count} finished trials with their models, {{}}", advice
+            )
+        results = f"{count:,} results" if is_container else "the results so far"
+        if sum(sizes[key] for key in root.in_graph & sizes.keys()) > sum(sizes.values()) / 2:
+            return _pile(
+                sizes, f"{label} keeps {results} with their autograd graphs, {{}}", _DETACH
+            )
+        summary = f"{label} has piled up {results} of shape {shape_of(root.sample)}, {{}}"
+        return _pile(sizes, summary, self.setting.pile or _TO_RAM)
+
+    def comprehension(self, vanished: int) -> Finding | None:
+        """Its unfinished list goes as the error unwinds, so only the figures show it."""
+        inside = [f for f in self.frames if f.loops and f.loops.in_comprehension]
+        if not inside:
+            return None
+        summary = (
+            f"the comprehension in line {inside[0].line} has piled up {format_bytes(vanished)}"
+        )
+        return Finding(code="accumulating", bytes=vanished, summary=summary, advice=_TO_RAM)
+
+    def copied(self, requested: int | None) -> Finding | None:
+        """An array in RAM with the size of the request, which is not one pass's batch."""
+        for frame in self.frames if self.passed.depth is None else ():
+            is_users = frame.loops is not None and reach.is_users(frame.module)
+            for path in sorted(frame.loops.on_line) if frame.loops and is_users else frame.names:
+                name = paths.head(path)
+                size = _host_bytes(frame.scope.get(name))
+                if size and (requested is None or 0.12 < requested / size < 8.2):  # by its type
+                    if frame.loops and name in frame.loops.assigned:
+                        return None
+                    return whole(
+                        name if is_users else "one array", frame.scope[name], requested or size
+                    )
+        return None
+
+
+def whole(label: str, array: object, size: int) -> Finding:
+    summary = (
+        f"{label}, of shape {shape_of(array)}, is copied to the GPU whole: {format_bytes(size)}"
+    )
+    advice = "Keep it in RAM, and move one batch of its rows at a time."
+    return Finding(code="data", bytes=size, summary=summary, advice=advice)
+
+
+def _own(root: Root) -> dict[Key, int]:
+    """A graph refers to its model's weights, and does not own them."""
+    borrowed = root.in_graph - root.unowned
+    return {key: b.bytes for key, b in root.blocks.items() if key not in borrowed and key[0] >= 0}
+
+
+def _pile(sizes: dict[Key, int], summary: str, advice: str) -> Pile:
+    size = sum(sizes.values())
+    summary = summary.replace("{}", format_bytes(size))
+    return Pile(
+        set(sizes), 0, "", Finding(code="accumulating", bytes=size, summary=summary, advice=advice)
+    )
+
+
+def shape_of(array: Any) -> tuple[int, ...]:
+    is_known = introspect.package(type(array)) in libraries.ARRAYS
+    return tuple(map(int, array.shape)) if is_known and hasattr(type(array), "shape") else ()
+
+
+def _host_bytes(value: Any) -> int:
+    shape = shape_of(value)
+    if len(shape) == 0 or shape[0] < 2 or "cpu" not in str(getattr(value, "device", "cpu")).lower():
+        return 0
+    return math.prod(shape) * int(getattr(getattr(value, "dtype", None), "itemsize", 4))

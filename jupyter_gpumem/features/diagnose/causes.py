@@ -1,0 +1,216 @@
+"""The pure function from facts to causes, the one to act on first. The words come last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...core import remedies
+from ...core.messages import Cause, CauseCode, Cost, Facts, Gpu, Remedy, Step
+from ...core.remedies import listed, typed
+from ...core.sizes import MIB, format_bytes
+from . import outside
+from .outside import Neighbours
+from .plan import CONTEXT, Action, Shortfall, cheapest, costless
+
+_ROLES = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state"}
+
+
+def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[Cause]:
+    shortfall = Shortfall(facts, gpus)
+    call, gpu, finding = shortfall.call, shortfall.gpu, facts["call"]["finding"]
+    actions = [
+        Action(
+            entry["code"], entry["bytes"] or shortfall.uncounted, entry["cost"], "both", entry=entry
+        )
+        for entry in facts["entries"]
+    ]
+    around = list(outside.others(shortfall, gpu, neighbours)) if gpu else []
+    lendable = sum(action.bytes for action in around) if shortfall.on_gpu > 0 else 0
+    actions += [*around, *outside.cap(shortfall, lendable)]
+    plan = cheapest(actions, shortfall)
+    # A much larger holder is the cause, though something cheaper would just do.
+    for action in around if plan else ():
+        if plan and action.cost <= Cost.NEIGHBOUR and action.bytes > 4 * plan[0].bytes:
+            plan = cheapest([action, *(a for a in actions if a.helps == "cap")], shortfall) or plan
+    released, cost = sum(a.bytes for a in plan or ()), max((a.cost for a in plan or ()), default=0)
+    if finding and finding["code"] == "accumulating":  # it would fill whatever room is made
+        held = sum(action.bytes for action in actions if action.helps != "cap")
+        is_the_call = not plan or finding["bytes"] >= held
+    else:  # a little more room, at a high price, is no cure for a call that takes most of the GPU
+        is_doubtful = cost >= Cost.NEIGHBOUR and (finding or not shortfall.is_exact)
+        is_the_call = not plan or bool(is_doubtful and released < shortfall.need / 2)
+    causes = [_of_plan(plan, shortfall)] if plan else []
+    known = shortfall.need + sum(call["model"].values()) + (finding["bytes"] if finding else 0)
+    if is_the_call and (plan or known >= min(shortfall.cap, shortfall.total) / 4):
+        causes.insert(0, _of_call(shortfall, costless(actions, shortfall)))
+    if plan and not is_the_call:
+        causes += _second_choice(plan, shortfall, neighbours)
+    if gpu and (move := outside.other_gpu(shortfall, gpu)):
+        is_better = (
+            move.bytes and plan and plan[0].helps == "gpu" and cost > min(move.cost, Cost.NEIGHBOUR)
+        )
+        causes.insert(
+            0
+            if is_better or (move.bytes and not plan and _is_crowded(shortfall))
+            else min(len(causes), 2),
+            _of_plan([move], shortfall),
+        )
+    if facts["repeated"] and causes and causes[0]["code"] != "too-large":
+        causes[0]["message"] = f"nothing has changed since the last failure: {causes[0]['message']}"
+    return causes
+
+
+def _is_crowded(shortfall: Shortfall) -> bool:
+    return shortfall.free + shortfall.reserved + 2 * CONTEXT < shortfall.total / 2
+
+
+def _cause(code: CauseCode, size: float, summary: str, advice: str, remedy: Remedy) -> Cause:
+    return Cause(
+        code=code,
+        bytes=int(size),
+        summary=summary,
+        message=f"{summary}. {advice}".strip(),
+        **remedy,
+    )
+
+
+def _own_remedy(shortfall: Shortfall, steps: list[Step]) -> list[Remedy]:
+    steps = shortfall.call["cleanup"] + steps
+    return [remedies.from_steps(steps)] if steps else []
+
+
+def _of_plan(plan: list[Action], shortfall: Shortfall) -> Cause:
+    main = next((action for action in plan if action.helps != "cap"), plan[0])
+    main = plan[0] if plan[0].helps == "cap" and main.bytes < plan[0].bytes else main
+    alike = [action for action in plan if action.code == main.code]
+    size, summary, advice = sum(action.bytes for action in alike), main.summary, main.advice
+    if main.entry:
+        summary, advice = _held(main, alike, size)
+    elif others := {action.holder or action.summary for action in alike} - {
+        main.holder or main.summary
+    }:
+        summary += f", and with {len(others)} more it is {format_bytes(size)}"
+    if restart := next((action for action in plan if action.cost == Cost.RESTART), None):
+        line = restart.entry["line"] if restart.entry else ""
+        remedy = restart.remedy or remedies.after_restart(line, "after a restart")
+        advice = restart.advice or (
+            "Restart, and run {} first." if line else "Only a restart releases it."
+        )
+        dearest = [a.remedy for a in plan if a.remedy and a is not restart and a.helps == "gpu"]
+        if not dearest:
+            return _cause(
+                main.code,
+                size,
+                summary,
+                advice.replace("{}", f"`{''.join(remedy['lines'])}`"),
+                remedy,
+            )
+        plan, advice = [a for a in plan if a.helps == "gpu"], main.advice
+    by_holder = {a.holder or id(a): a for a in sorted(plan, key=lambda a: a.cost)}
+    parts = [action.remedy for action in by_holder.values() if action.remedy and action is not main]
+    steps = [step for action in plan if action.entry for step in action.entry["steps"]]
+    parts = _own_remedy(shortfall, steps) + parts
+    if main.remedy and by_holder[main.holder or id(main)] is main:
+        parts.append(main.remedy)
+    elif main.remedy:
+        advice = by_holder[main.holder].advice
+    remedy = remedies.joined(parts)
+    if main.remedy and main.remedy["comment"]:  # its line is for another notebook
+        remedy = main.remedy
+    advice = (advice or "Run {}.").replace(
+        "{}", typed(remedy if not remedy["comment"] else remedy | {"loses": ""})
+    )
+    facts = shortfall.facts
+    if (
+        main.helps == "gpu"
+        and main.code != "wrong-gpu"
+        and facts["fixed_at_start"]
+        and (restart or not facts["cap"])
+    ):
+        advice += " Then restart this kernel."  # its pool was sized to what was free at its start
+    return _cause(main.code, size, summary, advice, remedy)
+
+
+def _held(main: Action, alike: list[Action], size: int) -> tuple[str, str]:
+    entries = [action.entry for action in alike if action.entry]
+    names = listed([entry["label"] for entry in entries], most=3)
+    advice = " ".join(["Run {}.", *dict.fromkeys(e["advice"] for e in entries if e["advice"])])
+    if main.code == "earlier-error":
+        return f"an earlier error's traceback still holds {format_bytes(size)}", advice
+    if main.code == "fragmentation":
+        summary = f"fragmentation: the cache has {format_bytes(size)} free, but not in one piece"
+        return summary + (f", pinned by {names}" if names else ""), advice
+    is_unused = main.code == "variables" and advice == "Run {}."
+    return (
+        f"{format_bytes(size)} is held by {names}{', which this call does not use' * is_unused}",
+        advice,
+    )
+
+
+def _second_choice(plan: list[Action], shortfall: Shortfall, neighbours: Neighbours) -> list[Cause]:
+    """Deleting after parking, and stopping after waiting."""
+    main = plan[0]
+    if all(action.entry and action.entry["deletion"] for action in plan):
+        steps = [step for action in plan if action.entry for step in action.entry["deletion"]]
+        [remedy] = _own_remedy(shortfall, steps)
+        return [
+            _cause(
+                main.code, main.bytes, "if you no longer need it", f"Run {typed(remedy)}.", remedy
+            )
+            | {"message": f"or, if you no longer need it, run {typed(remedy)}."}
+        ]
+    holder = next((each for each in neighbours.holders if each.id == main.holder), None)
+    if holder and main.cost == Cost.WAITING and not holder.foreign and main.bytes > 2 * CONTEXT:
+        stop = outside.stopping(holder, main._replace(summary=f"or stop {holder.name}"))
+        return (
+            [_of_plan([stop._replace(advice="")], shortfall)]
+            if shortfall.is_covered([stop])
+            else []
+        )
+    return []
+
+
+def _of_call(shortfall: Shortfall, costless_: list[Action]) -> Cause:
+    finding = shortfall.call["finding"]
+    parts = _own_remedy(
+        shortfall, [step for a in costless_ if a.entry for step in a.entry["steps"]]
+    )
+    remedy = remedies.joined(parts, "then change the call")
+    first = f" First run {typed(remedy)}." if parts else ""
+    if finding:
+        return _cause(
+            finding["code"], finding["bytes"], finding["summary"], finding["advice"] + first, remedy
+        )
+    summary, advice = _too_large(shortfall, sum(action.bytes for action in costless_))
+    return _cause("too-large", shortfall.need, summary, advice + first, remedy)
+
+
+def _too_large(shortfall: Shortfall, released: int) -> tuple[str, str]:
+    call, requested, batch = shortfall.call, shortfall.requested, shortfall.call["batch"]
+    sizes = [f"{_ROLES[role]} {format_bytes(n)}" for role, n in call["model"].items() if n >= MIB]
+    model = " and ".join(filter(None, [", ".join(sizes[:-1]), *sizes[-1:]]))
+    room = shortfall.room + call["step"] + released - call["missing"]  # for the step alone
+    step = max(shortfall.need - call["missing"], 1)
+    is_built = not (call["shape"] or call["has_graph"]) and sum(call["model"].values()) > 4 * step
+    if sizes and (
+        room <= 0
+        or is_built
+        or (call["trains"] and not call["shape"] and call["missing"] > call["step"])
+    ):
+        advice = "No batch is small enough: use a smaller model, lower precision or LoRA."
+        return f"the model does not fit: it needs {model}", advice
+    beside = f", beside {model}" if model else ""
+    kind = "activations" if call["has_graph"] else "its own tensors"
+    summary = f"this step does not fit: {kind} {format_bytes(call['step'])} and growing{beside}"
+    if call["step"] < requested:
+        whole = ", more than the whole GPU" if requested > shortfall.total else beside
+        summary = f"{format_bytes(requested)} was asked for at once{whole}"
+    no_grad = " Use no_grad if you are not training." * (call["has_graph"] and not call["trains"])
+    if batch == 1 or shortfall.facts["repeated"]:
+        start = f"The batch is already 1, of shape {tuple(call['shape'])}"
+        start = start if batch == 1 else "It asked for as much as before, so a rerun cannot help"
+        return summary, f"{start}: shrink or tile the input, or use half precision.{no_grad}"
+    advice = f"Try a smaller batch{', by ' + call['setting'] if call['setting'] else ''}."
+    if batch and (fits := int(0.8 * batch * room / step)) > 0:
+        advice = f"{advice[:-1]}: about {min(fits, batch - 1):,} in place of {batch:,}."
+    return summary, advice + no_grad

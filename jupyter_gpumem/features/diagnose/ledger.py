@@ -1,0 +1,301 @@
+"""Dividing a kernel's memory into the failed call's own and the rest, each with its way out."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from typing import Any
+
+from ...core import remedies
+from ...core.messages import Call, CauseCode, Cost, Entry, Finding, Role, Step
+from ...core.remedies import step
+from ...core.sizes import MIB
+from ...frameworks.base import Framework
+from ...memory import paths
+from ...memory.holdings import Holding, Holdings
+from ...memory.walk import LEAF, MODEL, OBJECT_ARRAY
+from ..park import reach
+from .call import FailedCall, Pile, shape_of, whole
+
+_MODEL: tuple[Role, ...] = ("weights", "gradients", "optimizer")
+_MOST_ENTRIES, _MOST_DELETIONS, _MOST_ITEMS = 200, 10, 10_000
+_CODES: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
+EACH_PASS = "In a loop, do that at the start of each pass."
+
+
+def entry(
+    code: CauseCode,
+    label: str,
+    size: int,
+    cost: Cost,
+    *steps: Step,
+    line: str = "",
+    advice: str = "",
+) -> Entry:
+    return Entry(
+        code=code,
+        label=label,
+        bytes=size,
+        cost=cost,
+        steps=list(steps),
+        deletion=[],
+        line=line,
+        advice=advice,
+    )
+
+
+class Ledger:
+    """It refers to the user's objects: do not keep it."""
+
+    def __init__(
+        self, holdings: Holdings, call: FailedCall, error: object, ordinal: int, ram: int
+    ) -> None:
+        """`ram` is how much can be parked."""
+        self._holdings, self._call, self._ram = holdings, call, ram
+        self.here = [holding for holding in holdings.all if holding.ordinal == ordinal]
+        self.own = [
+            h for h in self.here if h.root.kind == "traceback" and h.root.value.error is error
+        ]
+        self.entries: list[Entry] = []
+        self.places: dict[str, tuple[int, str]] = {}  # of what only the traceback holds
+
+    def _is_remade(self, holding: Holding) -> bool:
+        """A rerun makes it again, while the old value is still there."""
+        return holding.root.kind == "variable" and holding.root.name in self._call.remade
+
+    def _is_needed(self, holding: Holding) -> bool:
+        passed = self._call.passed
+        if holding.role == "hooks" or (
+            holding.role == "gradients" and not (passed.trains or passed.done)
+        ):
+            return False
+        return holding.root.kind != "traceback" and not self._call.reached.isdisjoint(
+            holding.blocks
+        )
+
+    def itemise(self, requested: int | None, vanished: int, grown: int) -> Call:
+        """`vanished` went as the error unwound, and the cell has added `grown` to what is left."""
+        call, passed = self._call, self._call.passed
+        pile = self._pile(grown)
+        piled = pile.keys if pile else set()
+        made, model, cleanup = collections.Counter[object](), collections.Counter[Role](), []
+        for holding in self.here:
+            rest = {key: block for key, block in holding.blocks.items() if key not in piled}
+            size = sum(block.bytes for block in rest.values())
+            if holding in self.own:
+                for key, block in rest.items():
+                    made[block.role or self._holdings.search.roles.get(key)] += block.bytes
+            elif self._is_remade(holding) or size < holding.bytes / 2:
+                made[holding.role] += size
+                cleanup += (
+                    self._release(holding, is_left=True)[1] if holding.bytes >= 16 * MIB else []
+                )
+            elif holding.role in _MODEL and self._is_needed(holding):
+                model[holding.role] += size
+            elif size >= MIB and len(self.entries) < _MOST_ENTRIES:
+                self._add(holding)
+        model.update({role: made.pop(role, 0) + passed.missing.get(role, 0) for role in _MODEL})
+        held, asked = sum(made.values()), requested or 0
+        finding = pile.finding if pile else None
+        if vanished > held + asked and not finding:
+            finding = call.comprehension(vanished)
+        held += 0 if finding and not pile else vanished
+        finding = finding or call.copied(requested) or self._data_set(held)
+        kept = self._keepsakes(pile)
+        if kept or sum(holding.bytes for holding in self.own) >= MIB:
+            cleanup.insert(0, step(remedies.KEEP if kept else ""))
+        cleanup += (each for name, value in kept.items() for each in self._move(name, value))
+        return Call(
+            requested=requested,
+            step=held,
+            rest=_rest(call, held, asked, sum(made.values()) + vanished),
+            model=dict(+model),
+            missing=sum(passed.missing.values()),
+            shape=list(passed.shape),
+            batch=call.batch,
+            has_graph=passed.done is not None or made["activations"] > held / 2,
+            trains=passed.trains,
+            setting=call.setting.batch,
+            finding=finding,
+            cleanup=cleanup,
+            kept=list(kept),
+        )
+
+    def _pile(self, grown: int) -> Pile | None:
+        """The largest, if it holds more than the rest of the call has made."""
+        call, piles = self._call, list(self._call.piles())
+        made = [h for h in self.here if h in self.own or self._is_remade(h)]
+        unexplained = grown - sum(holding.bytes for holding in made)
+        for holding in [h for h in self.here if h not in made and h.root.kind == "variable"][:5]:
+            root, has_grown = holding.root, holding.bytes < 2 * unexplained
+            if (
+                has_grown
+                and not call.reached.isdisjoint(holding.blocks)
+                and len(holding.blocks) > 2
+            ):
+                if holding.role == "hooks":
+                    summary = f"{holding.label} store each pass's tensors"
+                    advice = "Remove the hooks, or have them store .detach().cpu()."
+                    found = Finding(
+                        code="accumulating", bytes=holding.bytes, summary=summary, advice=advice
+                    )
+                    piles.append(Pile(set(holding.blocks), 0, "", found))
+                elif root.form == "container" and (pile := call.pile(root.value, root.path)):
+                    piles.append(pile._replace(path=root.path))
+        pile = max(piles, key=lambda each: each.finding["bytes"], default=None)
+        if pile is None:
+            return None
+        blocks = (block for h in made for key, block in h.blocks.items() if key not in pile.keys)
+        rest = sum(block.bytes for block in blocks if block.role not in _MODEL)
+        is_large = pile.finding["bytes"] > max(rest, sum(h.bytes for h in self.here) / 8)
+        return pile if is_large else None
+
+    def _data_set(self, held: int) -> Finding | None:
+        """One array that this cell has put on the GPU, with more rows than the model is given."""
+        for holding in filter(self._is_remade, self.here):
+            root, batch = holding.root, self._call.batch
+            if batch and holding.bytes > held / 2 and (shape_of(root.value) or (0,))[0] > batch:
+                return whole(root.path, root.value, holding.bytes)
+        return None
+
+    def _add(self, holding: Holding) -> None:
+        root = holding.root
+        if root.tag == "uninspected":  # nothing is known of it, so nothing is advised
+            return
+        cost, steps = self._release(holding)
+        label = "objects that no variable reaches" if root.tag == "unsearched" else holding.label
+        advice = EACH_PASS if root.tag == "forgotten models" else ""
+        if cost <= Cost.SLOWER and self._is_needed(holding):
+            cost, advice = Cost.SLOWER, "The call uses it, so it will be slower."
+        elif self._is_needed(holding):
+            return
+        found = entry(
+            _CODES.get(root.kind, "variables"), label, holding.bytes, cost, *steps, advice=advice
+        )
+        if cost == Cost.NOTHING and self._call.is_known and len(self.entries) < _MOST_DELETIONS:
+            deletion = self._holdings.steps(holding) or []
+            found["deletion"] = deletion if any(each["loses"] for each in deletion) else []
+        self.entries.append(found)
+
+    def _release(self, holding: Holding, *, is_left: bool = False) -> tuple[Cost, list[Step]]:
+        """The cheapest way. Of what the failed run has left, an autograd graph is no loss."""
+        root, role, holdings = holding.root, holding.role, self._holdings
+        if root.kind in ("traceback", "unreachable"):
+            return Cost.NOTHING, [step("")]
+        is_needed = not is_left and self._is_needed(holding)
+        if (
+            root.tag
+            or holdings.is_small_view(holding)
+            or (is_left and holdings.is_mostly_graph(holding))
+        ):
+            steps = holdings.steps(holding) or []
+            if steps and all(
+                not s["loses"] or (s["path"] or "").endswith("[activations]") for s in steps
+            ):
+                return Cost.NOTHING, steps
+        path = root.label if root.kind == "output" else root.path
+        if path and holding.bytes <= self._ram:
+            self._ram -= holding.bytes
+            named = [h for h in self.here if h.root.name == root.name and root.kind == "variable"]
+            shares = role == "optimizer" and any(map(self._is_needed, self.here)) and not is_left
+            if named and not shares and (is_left or not any(map(self._is_needed, named))):
+                path = root.name if not is_left or self._is_remade(holding) else path
+            elif role in ("gradients", "optimizer", "hooks"):
+                path = f"{path}[{role}]"
+            return Cost.NOTHING, [step("", park=path)]
+        holders = holdings.holders(holding, holding.blocks)
+        if not is_needed and all(self._to_host(each.path, each.value) for each in holders):
+            lines = (
+                self._to_host(each.path, each.value) for each in holders if each.kind == "variable"
+            )
+            return Cost.NOTHING, [step(None, code=line) for line in lines]
+        if (found := holdings.steps(holding)) is None or is_needed:
+            return Cost.RESTART, []
+        is_whole = root.path == root.name or role != "weights"  # else .cpu() breaks its owner
+        steps = [
+            each if is_whole else each | {"loses": f"the use of {root.name}"} for each in found
+        ]
+        return Cost.LOSS if any(each["loses"] for each in steps) else Cost.NOTHING, steps
+
+    def lossless(self, holding: Holding) -> list[Step]:
+        cost, steps = self._release(holding)
+        return steps if cost == Cost.NOTHING else []
+
+    def _to_host(self, path: str, value: object) -> str:
+        """A line for arrays in plain containers, which is all that such a line can move."""
+        walker, kinds = self._holdings.search.walker, set[object]()
+        pending: list[Any] = [value]
+        for item in itertools.islice(pending, _MOST_ITEMS):
+            if paths.is_one_of(item, (list, tuple, dict)):
+                pending += item.values() if type(item) is dict else item
+            elif (kind := walker.kind(type(item))) not in (LEAF, OBJECT_ARRAY):
+                kinds.add(kind)
+        framework = kinds.pop() if len(kinds) == 1 and path else None
+        return framework.to_host.format(path) if isinstance(framework, Framework) else ""
+
+    def _move(self, name: str, value: object) -> list[Step]:
+        size = sum(block.bytes for block in self._call.walk(value).blocks.values())
+        if size <= self._ram:
+            self._ram -= size
+            return [step("", park=name)]
+        return []
+
+    def _keepsakes(self, pile: Pile | None) -> dict[str, object]:
+        """Weights, optimizer state and piled-up results that only the traceback holds."""
+        call, search = self._call, self._holdings.search
+        alone = {key: block for holding in self.own for key, block in holding.blocks.items()}
+        wanted = {
+            k
+            for k, b in alone.items()
+            if (b.role or search.roles.get(k)) in ("weights", "optimizer")
+        }
+        places: list[tuple[int, str]] = []
+        if pile and pile.path and pile.keys & alone.keys():
+            wanted |= pile.keys & alone.keys()
+            places.append((pile.depth, pile.path))
+        for depth, frame in enumerate(call.frames if wanted else ()):
+            if frame.function != "__init__" and (
+                reach.is_users(frame.module) or call.passed.trains
+            ):
+                places += ((depth, name) for name in frame.names)
+        found: dict[str, object] = {}
+        values = [
+            (paths.resolve(path, call.frames[depth].names), depth, path) for depth, path in places
+        ]
+        ranked = sorted(
+            ((place.value, depth, path) for place, depth, path in values if place),
+            key=lambda each: (
+                search.walker.kind(type(each[0])) is not MODEL and each[2] != (pile and pile.path)
+            ),
+        )
+        for value, depth, path in ranked:
+            root = call.walk(value) if wanted else None
+            if root and (own := wanted & (root.blocks.keys() - root.in_graph)):
+                wanted -= own
+                name = "rescued_" + re.sub(r"\W+", "_", path).strip("_")
+                while name in found or name in search.shell.user_ns:
+                    name += "_"
+                found[name], self.places[name] = value, (depth, path)
+        return found
+
+
+def _rest(call: FailedCall, held: int, requested: int, made: int) -> int:
+    """What the call would have needed after its request."""
+    passed, missing = call.passed, call.passed.missing
+    if passed.done:
+        step_ = (held + requested) / passed.done - held
+    elif passed.depth is not None:
+        step_ = requested * passed.is_forward  # the next layer's result
+    else:  # the more pieces it has made, the more are likely to come
+        step_ = max(0, made - 2 * requested) / 2
+    training = missing.get("gradients", 0) + passed.temporary - held
+    fixed = missing.get("weights", 0) + missing.get("optimizer", 0)
+    return max(
+        0,
+        int(
+            fixed
+            + max(step_, training)
+            - requested * (not passed.is_forward and passed.depth is not None)
+        ),
+    )

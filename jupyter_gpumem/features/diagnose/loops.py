@@ -1,0 +1,81 @@
+"""The loops around a line, by the shape of their code. No name in it has a meaning here."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import linecache
+import tokenize
+import types
+from typing import NamedTuple
+
+from ..park.reach import path_of, used_by
+
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
+
+
+class Loops(NamedTuple):
+    added_to: set[str]  # the paths of what each pass adds to
+    assigned: set[str]  # the names that each pass gives a new value
+    stale: set[str]  # those that still have the value of the pass before
+    in_comprehension: bool
+    on_line: set[str]  # the paths that the line reads
+    made: set[str]  # the names that earlier statements of a cell, or this compound one, have bound
+
+
+def around(code: types.CodeType, line: int) -> Loops:
+    tree = _parse(code)
+    enclosing = [n for n in ast.walk(tree) if _spans(n, line)]
+    nodes = [node for loop in enclosing if isinstance(loop, _LOOPS) for node in ast.walk(loop)]
+    stores = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    statement = [node for node in enclosing if isinstance(node, ast.stmt)][-1:]
+    done = [s for s in tree.body if s.lineno <= line and not (s in statement and _is_simple(s))]
+    names = (node for each in done for node in ast.walk(each) if isinstance(node, ast.Name))
+    return Loops(
+        added_to=set(filter(None, map(_added_to, nodes))),
+        assigned={node.id for node in stores},
+        stale={n.id for n in stores} - {n.id for n in stores if n.lineno < line},
+        in_comprehension=any(isinstance(node, _COMPREHENSIONS) for node in enclosing),
+        on_line={path for each in statement for path in used_by(ast.unparse(each))},
+        made={node.id for node in names if isinstance(node.ctx, ast.Store)},
+    )
+
+
+def _is_simple(statement: ast.stmt) -> bool:
+    return not hasattr(statement, "body")
+
+
+def _spans(node: ast.AST, line: int) -> bool:
+    return bool(getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0))
+
+
+def _added_to(node: ast.AST) -> str | None:
+    """As in `a.anything(b)` for its effect, `a[k] = b`, `a += b` and `a = join([a, b])`."""
+    target: ast.AST | None = None
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and node.value.args:
+        target = node.value.func.value if isinstance(node.value.func, ast.Attribute) else None
+    elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        target = node.value
+    elif isinstance(node, ast.AugAssign):
+        target = node.target
+    elif isinstance(node, ast.Assign):
+        groups = (n for n in ast.walk(node.value) if isinstance(n, (ast.List, ast.Tuple)))
+        joined = {path_of(item) for group in groups for item in group.elts}
+        target = node.targets[0] if path_of(node.targets[0], stored=True) in joined else None
+    while isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant):
+        target = target.value
+    return path_of(target, stored=True) if target else None
+
+
+def _parse(code: types.CodeType) -> ast.Module:
+    """A whole cell, but only the one function of a library's file, which may be long."""
+    lines = linecache.getlines(code.co_filename)
+    with contextlib.suppress(SyntaxError, ValueError, IndexError, tokenize.TokenError):
+        if code.co_name.startswith("<"):
+            return ast.parse("".join(lines))
+        block = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))
+        tree = ast.parse(("if 1:\n" if block[0].isspace() else "\n") + block)
+        return ast.increment_lineno(tree, code.co_firstlineno - 2)
+    return ast.Module([], [])
