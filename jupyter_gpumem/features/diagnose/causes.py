@@ -12,6 +12,7 @@ from . import outside
 from .outside import Neighbours
 from .plan import CONTEXT, Action, Shortfall, cheapest, costless
 
+_NO_HOLDERS = ("own-limit", "own-pool", "fragmentation")
 _ROLES = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state"}
 
 
@@ -20,7 +21,11 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     call, gpu, finding = shortfall.call, shortfall.gpu, facts["call"]["finding"]
     actions = [
         Action(
-            entry["code"], entry["bytes"] or shortfall.uncounted, entry["cost"], "both", entry=entry
+            entry["code"],
+            entry["bytes"] or shortfall.uncounted * (entry["code"] == "own-pool"),
+            entry["cost"],
+            "both",
+            entry=entry,
         )
         for entry in facts["entries"]
     ]
@@ -34,7 +39,7 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
             plan = cheapest([action, *(a for a in actions if a.helps == "cap")], shortfall) or plan
     released, cost = sum(a.bytes for a in plan or ()), max((a.cost for a in plan or ()), default=0)
     if finding and finding["code"] == "accumulating":  # it would fill whatever room is made
-        held = sum(action.bytes for action in actions if action.helps != "cap")
+        held = sum(action.bytes for action in actions if action.code not in _NO_HOLDERS)
         is_the_call = not plan or finding["bytes"] >= held
     else:  # a little more room, at a high price, is no cure for a call that takes most of the GPU
         is_doubtful = cost >= Cost.NEIGHBOUR and (finding or not shortfall.is_exact)

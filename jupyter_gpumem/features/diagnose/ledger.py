@@ -19,6 +19,7 @@ from ..park import reach
 from .call import FailedCall, Pile, shape_of, whole
 
 _MODEL: tuple[Role, ...] = ("weights", "gradients", "optimizer")
+_NOTABLE = 16 * MIB
 _MOST_ENTRIES, _MOST_DELETIONS, _MOST_ITEMS = 200, 10, 10_000
 _CODES: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
 EACH_PASS = "In a loop, do that at the start of each pass."
@@ -88,9 +89,7 @@ class Ledger:
                     made[block.role or self._holdings.search.roles.get(key)] += block.bytes
             elif self._is_remade(holding) or size < holding.bytes / 2:
                 made[holding.role] += size
-                cleanup += (
-                    self._release(holding, is_left=True)[1] if holding.bytes >= 16 * MIB else []
-                )
+                cleanup += self._cleanup(holding)
             elif holding.role in _MODEL and self._is_needed(holding):
                 model[holding.role] += size
             elif size >= MIB and len(self.entries) < _MOST_ENTRIES:
@@ -120,6 +119,16 @@ class Ledger:
             finding=finding,
             cleanup=cleanup,
             kept=list(kept),
+        )
+
+    def _cleanup(self, holding: Holding) -> list[Step]:
+        """A loss is advised only for what is most of the memory, which no rerun would survive."""
+        cost, steps = self._release(holding, is_left=True) if holding.bytes >= _NOTABLE else (0, [])
+        same = sum(each.bytes for each in self.here if each.root.name == holding.root.name)
+        return (
+            steps
+            if cost < Cost.LOSS or same > sum(each.bytes for each in self.here) * 2 / 3
+            else []
         )
 
     def _pile(self, grown: int) -> Pile | None:

@@ -105,7 +105,11 @@ def _used_first(source: str) -> set[str]:
         return used_by(source)
     used, replaced = set[str](), set[str]()
     for statement in statements:
-        used |= {path for path in _used_in(statement) if paths.head(path) not in replaced}
+        used |= {
+            path
+            for path in _used_in(ast.Module([statement], []))
+            if paths.head(path) not in replaced
+        }
         targets = statement.targets if isinstance(statement, ast.Assign) else []
         names = (node for target in targets for node in ast.walk(target))
         replaced |= {n.id for n in names if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
