@@ -86,7 +86,9 @@ export class Actions {
       // A cell may have given these names other values while the question was open.
       await this.store.refresh(true);
       if (this.target(holder, remedy)?.changes !== target.changes) {
-        this.store.announce(refused('A cell has run since you were asked, so nothing was released.'));
+        this.store.announce(
+          refused('A cell has run since you were asked, so nothing was released.'),
+        );
         return false;
       }
     }

@@ -62,7 +62,8 @@ export function fullness({ used, free }: Device): number | null {
 /** A remedy's button says what it does, and ends in an ellipsis if it asks first. */
 export function remedyLabel({ button, loses }: Remedy): string {
   if (button?.command === 'limit') return `Limit to ${button.body.limit}`;
-  if (button?.command === 'park') return `Park ${button.body.names?.length ? (button.body.names.length > 1 ? 'them' : button.body.names[0]) : 'it'}`;
+  if (button?.command === 'park')
+    return `Park ${button.body.names?.length ? (button.body.names.length > 1 ? 'them' : button.body.names[0]) : 'it'}`;
   if (button?.command === 'free') {
     return button.body.names?.length || button.body.all ? 'Release…' : loses ? 'Free…' : 'Free';
   }

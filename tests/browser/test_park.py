@@ -40,7 +40,7 @@ def test_park_one_notebook_so_that_another_can_run(machine, start_lab, python_wi
 
     lab.open("lunch.ipynb")
     expect(lab.run(1)).to_contain_text(
-        re.compile(r"(?s)urgent.ipynb holds 6.2 GiB.*\[0, 1, 2, 3, 4]")
+        re.compile(r"urgent.ipynb holds 6.2 GiB.*\[0, 1, 2, 3, 4]", re.S)
     )
     lab.sidebar.button("Details", "lunch.ipynb").click()
     expect(row).to_contain_text("In RAM")
@@ -94,7 +94,7 @@ def test_a_notebook_idles_into_parking_and_plots_and_saves_while_another_trains(
     expect(plot.locator("img")).to_be_visible()
     expect(plot).not_to_contain_text("gpumem")
     saved = lab.run(3)
-    expect(saved).to_contain_text(re.compile(r"(?s)runs from RAM.*tensor\(\[0, 1, 2, 3, 4]\)"))
+    expect(saved).to_contain_text(re.compile(r"runs from RAM.*tensor\(\[0, 1, 2, 3, 4]\)", re.S))
     assert machine.held(pid) == CONTEXT
     lab.sidebar.button("More", "lunch.ipynb").click()
     expect(switch).to_be_checked()

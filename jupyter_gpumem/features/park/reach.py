@@ -28,12 +28,12 @@ _NO_PYTHON = {"gpumem", "bash", "sh", "script", "writefile", "html", "markdown",
 _NO_PYTHON |= {"pip", "conda", "env", "cd", "ls", "cat", "load_ext", "matplotlib", "tensorboard"}
 
 
-def used_by(source: str) -> set[str]:
+def used_by(source: str, *, is_cell: bool = False) -> set[str]:
     """The paths that Python source reads, such as `trainer.state` or `losses['val']`."""
     try:
         return _used_in(ast.parse(source))
     except (SyntaxError, ValueError, RecursionError):
-        is_magic = re.match(r"\s*\w+ +[\w-]", source)  # without its %
+        is_magic = is_cell or re.match(r"\s*\w+ +[\w-]", source)  # a line magic without its %
         return set(_DOTTED.findall(source)) if is_magic else set()
 
 
@@ -94,7 +94,7 @@ def _magic(node: ast.AST) -> set[str] | None:
         return {"globals"}
     if name in _NO_PYTHON:
         line, body = " ".join(_EXPANDED.findall(line)), body if name == "gpumem" else ""
-    return set(_DOTTED.findall(line)) | used_by(body)
+    return set(_DOTTED.findall(line)) | used_by(body, is_cell=True)
 
 
 def _used_first(source: str) -> set[str]:

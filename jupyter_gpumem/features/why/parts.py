@@ -123,6 +123,8 @@ def _focus(search: Search, path: str) -> None:
 def _part(
     kind: PartKind, label: str, size: int, detail: str, remedy: Remedy, role: Role | None = None
 ) -> PartData:
+    if not remedy["lines"]:  # there is nothing to paste, so the comment stands alone
+        remedy = remedy | {"remedy": remedy["comment"]}
     return PartData(
         kind=kind, label=label, bytes=size, detail=detail, role=role, origin=None, **remedy
     )
