@@ -15,6 +15,8 @@ from tests.support.kernel import Kernel
 from tests.support.machine import Machine
 from tests.support.server import Server
 
+pytest.register_assert_rewrite("tests.casebook.judge")
+
 # Set by `make test-gpu`, which has the machine's own GPU and whatever this interpreter has.
 REAL_GPU = bool(os.environ.get("GPUMEM_REAL_GPU"))
 

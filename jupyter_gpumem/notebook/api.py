@@ -86,14 +86,15 @@ def why(name: str | None = None) -> Explanation:
 
 
 @overload
-def free(*names: str, all: bool = False, on: None = None) -> Release: ...
+def free(*names: str, all: bool = False, keep: bool = False, on: None = None) -> Release: ...
 @overload
 def free(*, on: Any) -> cluster.Cluster: ...
-def free(*names: str, all: bool = False, on: Any = None) -> Release | cluster.Cluster:
+def free(*names: str, all: bool = False, keep: bool = False, on: Any = None) -> Release | cluster.Cluster:
     """Release caches, garbage and what an out-of-memory error pins.
 
     A variable, or a path that `why` prints, is deleted unless it holds no GPU memory.
-    With `all`, the traceback and the outputs that hold GPU memory go too.
+    With `all`, the traceback and the outputs that hold GPU memory go too. With `keep`, a model or
+    results that only an out-of-memory traceback holds get variables first.
     With a Dask client as `on`, its workers release their caches.
     """
     if wrong := [type(name).__name__ for name in names if not isinstance(name, str)]:
@@ -101,7 +102,7 @@ def free(*names: str, all: bool = False, on: Any = None) -> Release | cluster.Cl
         raise ValueError(f'free takes names, as in free("model"), not a {wrong[0]}')
     if on is not None:
         return cluster.free(on, names, all=all)
-    return release(local.run("free", names=names, all=bool(all)))
+    return release(local.run("free", names=names, all=bool(all), keep=bool(keep)))
 
 
 def park(*paths: str, idle: float | str | None = None) -> Parking:

@@ -39,12 +39,14 @@ class Case:
     neighbour: str = ""  # a cell of another notebook, which runs first
     first: str = ""  # before the framework is imported
     cells: str  # divided by "# %%". The last one runs out, and so does one marked "# %% fails".
-    cause: str | None  # None for a healthy session, in which no cell fails
+    cause: str | tuple | None  # or any of several; None for a session in which no cell fails
     says: tuple = ()  # in the hint's first line
+    mentions: tuple = ()  # in any of its lines
     never: tuple = ()  # in none of its lines
     rows: dict = field(default_factory=dict)  # of `why`, by label: the role and the MiB
-    retry: str = ""  # in place of the last cell; {remedy} stands for what the hint printed
+    # In place of the last cell. {remedy} is the hint's line, and {batch:8} its batch, or else 8.
+    retry: str = ""
     frees: int = 0  # the MiB that the driver must get back, at least
-    may_lose: bool = False  # whether the remedy announces a loss
+    may_lose: bool | None = False  # whether the remedy announces a loss; None for either
     intact: str = "True"  # must hold after the remedy
     keeps: str = "True"  # must hold after the retry

@@ -23,8 +23,6 @@ PROMISES = {
     ],
     "recover-from-oom": [
         "step does not fit",
-        "earlier error's traceback",
-        "Freed",
         "The step fits",
         "`%gpumem free losses[activations]`",
         "losses[...]",

@@ -33,10 +33,7 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     lendable = sum(action.bytes for action in around) if shortfall.on_gpu > 0 else 0
     actions += [*around, *outside.cap(shortfall, lendable)]
     plan = cheapest(actions, shortfall)
-    # A much larger holder is the cause, though something cheaper would just do.
-    for action in around if plan else ():
-        if plan and action.cost <= Cost.NEIGHBOUR and action.bytes > 4 * plan[0].bytes:
-            plan = cheapest([action, *(a for a in actions if a.helps == "cap")], shortfall) or plan
+    plan = plan and _with_margin(plan, actions, shortfall)
     released, cost = sum(a.bytes for a in plan or ()), max((a.cost for a in plan or ()), default=0)
     if finding and finding["code"] == "accumulating":  # it would fill whatever room is made
         held = sum(action.bytes for action in actions if action.code not in _NO_HOLDERS)
@@ -51,18 +48,22 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     if plan and not is_the_call:
         causes += _second_choice(plan, shortfall, neighbours)
     if gpu and (move := outside.other_gpu(shortfall, gpu)):
-        is_better = (
-            move.bytes and plan and plan[0].helps == "gpu" and cost > min(move.cost, Cost.NEIGHBOUR)
-        )
-        causes.insert(
-            0
-            if is_better or (move.bytes and not plan and _is_crowded(shortfall))
-            else min(len(causes), 2),
-            _of_plan([move], shortfall),
-        )
+        is_dearer = plan and plan[0].helps == "gpu" and cost > min(move.cost, Cost.NEIGHBOUR)
+        is_better = (is_dearer and not is_the_call) if plan else _is_crowded(shortfall)
+        causes.insert(0 if move.bytes and is_better else 2, _of_plan([move], shortfall))
     if facts["repeated"] and causes and causes[0]["code"] != "too-large":
         causes[0]["message"] = f"nothing has changed since the last failure: {causes[0]['message']}"
     return causes
+
+
+def _with_margin(plan: list[Action], actions: list[Action], shortfall: Shortfall) -> list[Action]:
+    """A much larger holder or a cap is the cause, though something cheaper would just do."""
+    dearest = Cost.NEIGHBOUR if shortfall.is_exact else Cost.WAITING
+    caps = [action for action in actions if action.helps == "cap"]
+    for action in (each for each in actions if not each.entry and each.cost <= dearest):
+        if action.bytes > 4 * plan[0].bytes and not (action in caps and shortfall.is_exact):
+            plan = cheapest([action, *(cap for cap in caps if cap != action)], shortfall) or plan
+    return plan
 
 
 def _is_crowded(shortfall: Shortfall) -> bool:
@@ -216,6 +217,7 @@ def _too_large(shortfall: Shortfall, released: int) -> tuple[str, str]:
         start = start if batch == 1 else "It asked for as much as before, so a rerun cannot help"
         return summary, f"{start}: shrink or tile the input, or use half precision.{no_grad}"
     advice = f"Try a smaller batch{', by ' + call['setting'] if call['setting'] else ''}."
-    if batch and (fits := int(0.8 * batch * room / step)) > 0:
+    trust = 0.8 if call["has_graph"] else 0.5  # only a graph shows how far the pass had come
+    if batch and (fits := int(trust * batch * room / step)) > 0:
         advice = f"{advice[:-1]}: about {min(fits, batch - 1):,} in place of {batch:,}."
     return summary, advice + no_grad

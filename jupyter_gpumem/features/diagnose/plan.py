@@ -53,7 +53,8 @@ class Shortfall:
         self.room = min(self.free, self.cap - self.reserved) + reusable
         data = finding["bytes"] if finding and finding["code"] == "data" else None
         self.requested = self.call["requested"] or data or max(int(self.room), 0) + CONTEXT
-        self.is_exact = self.call["requested"] is not None and not self.call["rest"]
+        # A call that has made some of its pieces may have more to come.
+        self.is_exact = bool(self.call["requested"]) and self.call["step"] + self.call["rest"] < MIB
         self.further = self.requested + max(0, self.call["rest"] - cached + reusable)
         self.on_gpu = self.further - reusable - self.free
         self.under_cap = self.further - reusable - (self.cap - self.reserved)
