@@ -66,7 +66,9 @@ def failed_call(error: BaseException) -> str:
 
 
 def package(cls: type) -> str:
-    module = read(type, "__dict__", cls).get("__module__")
+    is_compiled = not read(type, "__flags__", cls) & 1 << 9  # its module is then part of its name
+    own = read(type, "__dict__", cls).get("__module__")
+    module = read(type, "__module__", cls) if is_compiled else own
     return module.partition(".")[0] if type(module) is str else ""
 
 

@@ -23,6 +23,7 @@ def from_steps(steps: Iterable[Step], comment: str = "") -> Remedy:
     """`free` and `park` also hand the framework's cache back to the driver."""
     steps = list(steps)
     parked = list(dict.fromkeys(each["park"] for each in steps if each["park"]))
+    parked = [path for path in parked if not path.startswith(tuple(f"{p}." for p in parked))]
     others = [each for each in steps if not each["park"]]
     parking = make(" ".join(["%gpumem park", *parked]), button=button("park", names=parked))
     parts = [_freeing(others)] * bool(others or not parked) + [parking] * bool(parked)

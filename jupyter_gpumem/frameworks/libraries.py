@@ -19,6 +19,7 @@ _EVALUATION = (
 )
 # The packages whose arrays give their shape without running any of the user's code.
 ARRAYS = ("numpy", "pandas", "torch", "tensorflow", "jax", "jaxlib", "cupy", "paddle")
+DATA_SET = "Dataset"  # the name of their base class for one
 # The first that matches a frame counts.
 SETTINGS = (
     Setting("transformers", "generate", "the number of prompts, or max_new_tokens"),

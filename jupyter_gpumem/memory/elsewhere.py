@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import itertools
 import sys
@@ -123,9 +124,18 @@ def _add_threads(search: Search) -> None:
         search.begin(root, values)
 
 
+def _reads_its_locals(code: types.CodeType) -> bool:
+    """The builtins count, and a method such as `model.eval()` does not."""
+    return not _READS_ITS_LOCALS.isdisjoint(code.co_names) and any(
+        each.argval in _READS_ITS_LOCALS and ("GLOBAL" in each.opname or "locals" in each.argval)
+        for each in dis.get_instructions(code)
+        if each.opcode in dis.hasname
+    )
+
+
 def named_locals(frame: types.FrameType) -> dict[str, Any]:
     """Those of a function that has ended in an error, unless it may have kept its `locals()`."""
-    is_safe = sys.version_info >= (3, 13) or _READS_ITS_LOCALS.isdisjoint(frame.f_code.co_names)
+    is_safe = sys.version_info >= (3, 13) or not _reads_its_locals(frame.f_code)
     return dict(frame.f_locals) if is_safe and frame.f_code.co_flags & 1 else {}
 
 
@@ -133,7 +143,7 @@ def locals_of(search: Search, frame: types.FrameType) -> list[object]:
     """Before Python 3.13, `f_locals` refills the very dictionary that `locals()` returns."""
     if sys.version_info >= (3, 13):
         return list(frame.f_locals.values())
-    if not _READS_ITS_LOCALS.isdisjoint(frame.f_code.co_names):
+    if _reads_its_locals(frame.f_code):
         search.walker.give_up(f"{frame.f_code.co_name}() is running, and uses its own locals()")
         return []
     snapshot = frame.f_locals

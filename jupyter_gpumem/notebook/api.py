@@ -89,7 +89,9 @@ def why(name: str | None = None) -> Explanation:
 def free(*names: str, all: bool = False, keep: bool = False, on: None = None) -> Release: ...
 @overload
 def free(*, on: Any) -> cluster.Cluster: ...
-def free(*names: str, all: bool = False, keep: bool = False, on: Any = None) -> Release | cluster.Cluster:
+def free(
+    *names: str, all: bool = False, keep: bool = False, on: Any = None
+) -> Release | cluster.Cluster:
     """Release caches, garbage and what an out-of-memory error pins.
 
     A variable, or a path that `why` prints, is deleted unless it holds no GPU memory.

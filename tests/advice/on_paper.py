@@ -191,7 +191,7 @@ class World:
             self.per_sample //= 10
         elif named := re.search(r"about ([\d,]+) in place of", message):
             self.batch = int(named[1].replace(",", ""))
-        elif "smaller batch" in message:
+        elif "smaller batch" in message or "smaller pieces" in message:
             self.batch //= 10
 
 

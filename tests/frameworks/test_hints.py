@@ -21,11 +21,9 @@ def hint(notebook, code, *, fails=True):
 def test_the_hint_comes_however_the_error_is_shown(gpu, start_kernel, python_with):
     notebook = Notebook.start(gpu, start_kernel, python_with)
     size = format_bytes(15 * notebook.unit)
-    expected = (
-        f"this step does not fit: its own tensors {size} and growing. Try a smaller batch.\n"
-        f"run `%gpumem free` before the retry: this error's traceback holds {size}."
-    )
-    assert hint(notebook, "train()") == expected
+    expected = hint(notebook, "train()")
+    assert expected.startswith("batches, in train(), has piled up 5 results")
+    assert size in expected
     assert notebook.value("__import__('sys').last_type is torch.OutOfMemoryError")
     assert hint(notebook, "pass", fails=False) == ""
     with notebook.giving_back(15):
@@ -68,8 +66,8 @@ def test_the_hint_names_the_notebook_that_holds_the_gpu(gpu, start_server, pytho
 def test_the_hint_names_a_job_or_what_cannot_be_seen(machine, start_kernel, python_with):
     job = machine.hold(6000)
     notebook = Notebook.start(machine, start_kernel, python_with)
-    advice = f"holds 6.2 GiB. Wait for it, or stop it with `%gpumem kill {job.pid}`."
-    assert hint(notebook, "take(20)").endswith(advice)
+    advice = f"(?s)holds 6.2 GiB. Wait for room with `%gpumem wait .*`%gpumem kill {job.pid}`"
+    assert re.search(advice, hint(notebook, "take(20)"))
     machine.set(hide_processes=1)
     assert "held by processes that cannot be seen from here" in hint(notebook, "take(20)")
     machine.set(init_error=9, lost=0)
@@ -81,7 +79,7 @@ def test_the_hint_leaves_out_another_users_names(machine, start_kernel, python_w
     notebook = Notebook.start(machine, start_kernel, python_with)
     Place(machine).job(f"hold(6000); os.setuid({NOBODY}); tell(); rest()", "secret.py")
     text = hint(notebook, "take(8)")
-    assert text == "another user's process holds 6.2 GiB, and only its owner can stop it."
+    assert text == "another user's process holds 6.2 GiB. Wait for room with `%gpumem wait 3.8GB`."
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])

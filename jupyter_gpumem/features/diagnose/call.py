@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from . import loops
 
 _NO_SETTING = libraries.Setting("", "", "")
 _TO_RAM = "Move each result to RAM as it is made, as with .cpu() or numpy.asarray()."
+_BY_BATCH = "Keep it in RAM, and move one batch of its rows at a time."
 _DETACH = "Keep .item() or .detach() of it instead, and use no_grad if you are not training."
 
 
@@ -154,7 +156,13 @@ class FailedCall:
         return Finding(code="accumulating", bytes=vanished, summary=summary, advice=_TO_RAM)
 
     def copied(self, requested: int | None) -> Finding | None:
-        """An array in RAM with the size of the request, which is not one pass's batch."""
+        """A data set being built, or an array in RAM with the request's size that is no batch."""
+        for frame in self.frames if self.passed.depth is None and requested else ():
+            own = type(frame.names.get("self"))
+            names = {introspect.read(type, "__name__", each) for each in introspect.ancestors(own)}
+            if frame.function == "__init__" and libraries.DATA_SET in names:
+                summary = f"the data set {own.__name__} puts all its rows on the GPU"
+                return Finding(code="data", bytes=requested or 0, summary=summary, advice=_BY_BATCH)
         for frame in self.frames if self.passed.depth is None else ():
             is_users = frame.loops is not None and reach.is_users(frame.module)
             for path in sorted(frame.loops.on_line) if frame.loops and is_users else frame.names:
@@ -173,8 +181,7 @@ def whole(label: str, array: object, size: int) -> Finding:
     summary = (
         f"{label}, of shape {shape_of(array)}, is copied to the GPU whole: {format_bytes(size)}"
     )
-    advice = "Keep it in RAM, and move one batch of its rows at a time."
-    return Finding(code="data", bytes=size, summary=summary, advice=advice)
+    return Finding(code="data", bytes=size, summary=summary, advice=_BY_BATCH)
 
 
 def _own(root: Root) -> dict[Key, int]:
@@ -193,7 +200,9 @@ def _pile(sizes: dict[Key, int], summary: str, advice: str) -> Pile:
 
 def shape_of(array: Any) -> tuple[int, ...]:
     is_known = introspect.package(type(array)) in libraries.ARRAYS
-    return tuple(map(int, array.shape)) if is_known and hasattr(type(array), "shape") else ()
+    with contextlib.suppress(TypeError, ValueError):  # a graph's tensor may lack its sizes
+        return tuple(map(int, array.shape)) if is_known and hasattr(type(array), "shape") else ()
+    return ()
 
 
 def _host_bytes(value: Any) -> int:

@@ -206,12 +206,15 @@ def _too_large(shortfall: Shortfall, released: int) -> tuple[str, str]:
         advice = "No batch is small enough: use a smaller model, lower precision or LoRA."
         return f"the model does not fit: it needs {model}", advice
     beside = f", beside {model}" if model else ""
-    kind = "activations" if call["has_graph"] else "its own tensors"
+    kind = "activations" if call["has_graph"] else "inputs and intermediate results"
     summary = f"this step does not fit: {kind} {format_bytes(call['step'])} and growing{beside}"
     if call["step"] < requested:
         whole = ", more than the whole GPU" if requested > shortfall.total else beside
         summary = f"{format_bytes(requested)} was asked for at once{whole}"
     no_grad = " Use no_grad if you are not training." * (call["has_graph"] and not call["trains"])
+    if not (batch or call["has_graph"] or call["trains"] or call["setting"]):
+        again = "A rerun cannot help. " * shortfall.facts["repeated"]
+        return summary, f"{again}Compute it in smaller pieces, such as a batch of rows at a time."
     if batch == 1 or shortfall.facts["repeated"]:
         start = f"The batch is already 1, of shape {tuple(call['shape'])}"
         start = start if batch == 1 else "It asked for as much as before, so a rerun cannot help"

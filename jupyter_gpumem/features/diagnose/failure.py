@@ -36,7 +36,7 @@ from ..limit.visible_devices import ORDER, VISIBLE
 from ..park import ram
 from ..why import parts
 from .call import FailedCall
-from .ledger import EACH_PASS, Ledger, entry
+from .ledger import COLLECT, EACH_PASS, Ledger, entry
 from .scripts import Scripts
 
 _CALL_SECONDS, _SECONDS, _ELSEWHERE_SECONDS = 0.08, 0.15, 0.05  # of a hint's half second
@@ -181,8 +181,9 @@ def _garbage(
             "library", models.FORGOTTEN_LABEL, collected, Cost.NOTHING, forget, advice=EACH_PASS
         )
     elif collected >= MIB:
-        advice = "In a loop, call gc.collect() at the start of each pass."
-        yield entry("variables", elsewhere.CYCLES, collected, Cost.NOTHING, step(""), advice=advice)
+        yield entry(
+            "variables", elsewhere.CYCLES, collected, Cost.NOTHING, step(""), advice=COLLECT
+        )
     nameless = in_use - sum(holding.bytes for holding in ledger.here)
     if nameless >= parts.FROZEN_BYTES and elsewhere.is_frozen():
         yield entry("library", parts.FROZEN_LABEL, nameless, Cost.NOTHING, parts.UNFREEZE)

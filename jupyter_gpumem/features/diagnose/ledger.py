@@ -23,6 +23,7 @@ _NOTABLE = 16 * MIB
 _MOST_ENTRIES, _MOST_DELETIONS, _MOST_ITEMS = 200, 10, 10_000
 _CODES: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
 EACH_PASS = "In a loop, do that at the start of each pass."
+COLLECT = "In a loop, call gc.collect() at the start of each pass."
 
 
 def entry(
@@ -75,23 +76,27 @@ class Ledger:
             holding.blocks
         )
 
+    def _is_its_model(self, holding: Holding) -> bool:
+        return holding.role in _MODEL and self._is_needed(holding)
+
     def itemise(self, requested: int | None, vanished: int, grown: int) -> Call:
         """`vanished` went as the error unwound, and the cell has added `grown` to what is left."""
         call, passed = self._call, self._call.passed
         pile = self._pile(grown)
         piled = pile.keys if pile else set()
-        made, model, cleanup = collections.Counter[object](), collections.Counter[Role](), []
+        made, model, cleanup = collections.Counter[object](), collections.Counter[Any](), []
         for holding in self.here:
             rest = {key: block for key, block in holding.blocks.items() if key not in piled}
             size = sum(block.bytes for block in rest.values())
+            is_piled = pile and paths.head(pile.path) == holding.root.name
             if holding in self.own:
                 for key, block in rest.items():
                     made[block.role or self._holdings.search.roles.get(key)] += block.bytes
+            elif self._is_its_model(holding) and not (is_piled or self._is_remade(holding)):
+                model[holding.role] += holding.bytes
             elif self._is_remade(holding) or size < holding.bytes / 2:
                 made[holding.role] += size
                 cleanup += self._cleanup(holding)
-            elif holding.role in _MODEL and self._is_needed(holding):
-                model[holding.role] += size
             elif size >= MIB and len(self.entries) < _MOST_ENTRIES:
                 self._add(holding)
         model.update({role: made.pop(role, 0) + passed.missing.get(role, 0) for role in _MODEL})
@@ -152,7 +157,9 @@ class Ledger:
                     piles.append(Pile(set(holding.blocks), 0, "", found))
                 elif root.form == "container" and (pile := call.pile(root.value, root.path)):
                     piles.append(pile._replace(path=root.path))
-        pile = max(piles, key=lambda each: each.finding["bytes"], default=None)
+        largest = max((each.finding["bytes"] for each in piles), default=0)
+        piles = [each for each in piles if each.finding["bytes"] > 0.9 * largest]
+        pile = max(piles, key=lambda each: len(each.path), default=None)  # a list, not its owner
         if pile is None:
             return None
         blocks = (block for h in made for key, block in h.blocks.items() if key not in pile.keys)
@@ -175,6 +182,7 @@ class Ledger:
         cost, steps = self._release(holding)
         label = "objects that no variable reaches" if root.tag == "unsearched" else holding.label
         advice = EACH_PASS if root.tag == "forgotten models" else ""
+        advice = COLLECT if root.kind == "unreachable" else advice
         if cost <= Cost.SLOWER and self._is_needed(holding):
             cost, advice = Cost.SLOWER, "The call uses it, so it will be slower."
         elif self._is_needed(holding):
@@ -264,9 +272,9 @@ class Ledger:
             wanted |= pile.keys & alone.keys()
             places.append((pile.depth, pile.path))
         for depth, frame in enumerate(call.frames if wanted else ()):
-            if frame.function != "__init__" and (
-                reach.is_users(frame.module) or call.passed.trains
-            ):
+            # What is still being built is no work to lose.
+            is_building = frame.function in ("__init__", "<genexpr>", "<listcomp>")
+            if not is_building and (reach.is_users(frame.module) or call.passed.trains):
                 places += ((depth, name) for name in frame.names)
         found: dict[str, object] = {}
         values = [

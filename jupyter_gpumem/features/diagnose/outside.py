@@ -46,12 +46,9 @@ def cap(shortfall: Shortfall, outside: int) -> Iterator[Action]:
     line, request = facts["uncap"], None
     if facts["cap_is_ours"]:
         most = min(shortfall.reserved + room, shortfall.total)
-        is_enough = shortfall.is_exact and not facts["fixed_at_start"]
-        amount = _amount(
-            min(most, 1.1 * (shortfall.reserved + shortfall.further) + 100 * MIB)
-            if is_enough
-            else most
-        )
+        is_known = shortfall.is_exact and not facts["fixed_at_start"]
+        wanted = 2.5 * (shortfall.reserved + shortfall.further)  # the request may be its first
+        amount = _amount(min(most, wanted) if is_known else most)
         line, request = f"%gpumem limit {amount}", button("limit", limit=amount)
         summary = f"your own limit of {share} was reached, and {free}"
     elif facts["fixed_at_start"]:
@@ -197,13 +194,14 @@ def other_gpu(shortfall: Shortfall, gpu: Gpu) -> Action | None:
     summary += "" if ordinal is None else f"; here it is cuda:{ordinal}"
     if free < used + shortfall.need + CONTEXT or free < shortfall.free + shortfall.reserved:
         advice = "Spread the model over both, as with device_map='auto', or move other work there."
+        advice = advice if call["model"] else "Some of the work could go there."
         is_empty = free > 0.9 * ((best["total"] or 0) - (best["reserved"] or 0))
         return (
             Action("wrong-gpu", 0, Cost.RESTART, "gpu", summary, advice, make())
             if is_empty
             else None
         )
-    summary = f"GPU {gpu['index']} is full, and {summary}"
+    summary = f"GPU {gpu['index']} is full, and {summary}" if shortfall.on_gpu > 0 else summary
     if is_late and best in named:
         summary = f"{VISIBLE} was set after CUDA had started, too late to count. {summary}"
     if facts["switch"] and ordinal is not None and used < TOLERANCE:
