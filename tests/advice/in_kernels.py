@@ -144,7 +144,7 @@ def case(situation):
         cells.append(f" fails\ndef load():\n    part = gpu({excess})\n    1 / 0\nload()")
     jobs, second = (2,) * situation.small_jobs, situation.second_gpu
     taken = situation.mib - 256 - 600 - 300 * situation.small_jobs - room // 5
-    job = f"machine.hold({situation.mib - 700}, gpu=1)\n" * (second == "taken")
+    job = f"machine.hold({situation.mib - 1000}, gpu=1)\n" * (second == "taken")
     job += f"Place(machine).killed_job(mib={taken})" * (culprit == "strays")
     cap = room * situation.share / 2 if culprit == "limit" else room * 0.97 * situation.cap
     may_lose = culprit == "strays" or (framework != "torch" and culprit in ("limit", "job"))
@@ -163,6 +163,7 @@ def case(situation):
             [*(f"\n{c}" if c[0] != " " else c for c in cells), f"\n{definition}\npass", f"\n{call}"]
         ),
         cause=situation.causes,
+        named=framework == "torch",  # a pool rounds its arrays up by much
         says={"one sample": ("already 1",), "model": ("model does not fit",)}.get(culprit, ()),
         mentions=("GPU 1",) * (second == "empty"),
         retry=f"{redefinition}\n{retry}" if failing != edited else "",

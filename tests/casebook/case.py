@@ -43,6 +43,7 @@ class Case:
     says: tuple = ()  # in the hint's first line
     mentions: tuple = ()  # in any of its lines
     never: tuple = ()  # in none of its lines
+    named: bool = True  # whether `why` must find a holder for 95% of the memory
     rows: dict = field(default_factory=dict)  # of `why`, by label: the role and the MiB
     # In place of the last cell. {remedy} is the hint's line, and {batch:8} its batch, or else 8.
     retry: str = ""

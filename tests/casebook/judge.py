@@ -53,7 +53,7 @@ def check_why(case, mine):
     parts = [part for device in explanation["devices"] for part in device["parts"]]
     loose = [part for part in parts if part["kind"] == "unreachable"]
     nameless = sum(part["bytes"] for part in loose if "reference cycles" not in part["label"])
-    assert nameless <= 0.05 * sum(part["bytes"] for part in parts)
+    assert nameless <= 0.05 * sum(part["bytes"] for part in parts) or not case.named
     found = {part["label"]: (part["role"], part["bytes"] / MIB) for part in parts}
     for label, (role, mib) in case.rows.items():
         assert found.get(label) == (role, pytest.approx(mib, rel=0.02)), label

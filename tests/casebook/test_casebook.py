@@ -2,11 +2,20 @@
 
 import pytest
 
-from tests.casebook import kinds, more_reports, neighbours, pools, reports, torch_memory, trainers
+from tests.casebook import (
+    kinds,
+    more_reports,
+    neighbours,
+    pools,
+    reports,
+    torch_memory,
+    trainers,
+    validation_reports,
+)
 from tests.casebook.judge import judge
 
 pytestmark = pytest.mark.frameworks
-BOOKS = torch_memory, trainers, neighbours, pools, kinds, reports, more_reports
+BOOKS = torch_memory, trainers, neighbours, pools, kinds, reports, more_reports, validation_reports
 CASES = [case for book in BOOKS for case in book.CASES]
 
 

@@ -72,6 +72,8 @@ class FailedCall:
         made = {name for f in self.frames if f.is_cell and f.loops for name in f.loops.made}
         self.remade = made
         self.setting, self.batch = self._setting()
+        loaders = (libraries.LOADERS.get((frame.module, frame.function)) for frame in self.frames)
+        self.loader = next(filter(None, loaders), "")
 
     def _setting(self) -> tuple[libraries.Setting, int | None]:
         batch = self.passed.shape[0] if self.passed.shape else None
@@ -93,6 +95,8 @@ class FailedCall:
     def piles(self) -> Iterator[Pile]:
         """What the loops around the failure have added to, or carried from pass to pass."""
         for depth, frame in enumerate(self.frames):
+            if self.loader and not reach.is_users(frame.module):
+                break
             where = "" if frame.is_cell else f", in {frame.function}(),"
             for path in frame.loops.added_to | frame.loops.assigned if frame.loops else ():
                 place = (
@@ -110,7 +114,7 @@ class FailedCall:
             }
             if sizes := {key: size for each in held.values() for key, size in each.items()}:
                 summary = f"the previous pass's {', '.join(held)}{where} still holds {{}}"
-                yield _pile(sizes, summary, f"End each pass with: del {', '.join(held)}")
+                yield _pile(sizes, summary, "Delete that with del at the end of each pass.")
 
     def reached_by_line(self, frame: Frame) -> set[Key]:
         read = frame.loops.on_line if frame.loops else ()
@@ -157,6 +161,9 @@ class FailedCall:
 
     def copied(self, requested: int | None) -> Finding | None:
         """A data set being built, or an array in RAM with the request's size that is no batch."""
+        if self.loader:
+            summary = "a file is being loaded straight onto the GPU"
+            return Finding(code="data", bytes=requested or 0, summary=summary, advice=self.loader)
         for frame in self.frames if self.passed.depth is None and requested else ():
             own = type(frame.names.get("self"))
             names = {introspect.read(type, "__name__", each) for each in introspect.ancestors(own)}

@@ -45,7 +45,10 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     known = shortfall.need + sum(call["model"].values()) + (finding["bytes"] if finding else 0)
     if is_the_call and (plan or known >= min(shortfall.cap, shortfall.total) / 4):
         causes.insert(0, _of_call(shortfall, costless(actions, shortfall)))
+    if is_the_call and finding and released < finding["bytes"] / 4:
+        del causes[1:]  # beside that, the other holders are not worth a line
     if plan and not is_the_call:
+        causes += [_of_call(shortfall, [])] if finding and finding["code"] == "data" else []
         causes += _second_choice(plan, shortfall, neighbours)
     if gpu and (move := outside.other_gpu(shortfall, gpu)):
         is_dearer = plan and plan[0].helps == "gpu" and cost > min(move.cost, Cost.NEIGHBOUR)
@@ -58,10 +61,10 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
 
 def _with_margin(plan: list[Action], actions: list[Action], shortfall: Shortfall) -> list[Action]:
     """A much larger holder or a cap is the cause, though something cheaper would just do."""
-    dearest = Cost.NEIGHBOUR if shortfall.is_exact else Cost.WAITING
     caps = [action for action in actions if action.helps == "cap"]
-    for action in (each for each in actions if not each.entry and each.cost <= dearest):
-        if action.bytes > 4 * plan[0].bytes and not (action in caps and shortfall.is_exact):
+    for action in (each for each in actions if not each.entry and each.cost <= Cost.WAITING):
+        is_dear = shortfall.is_exact and (action.cost == Cost.WAITING or action in caps)
+        if action.bytes > (16 if is_dear else 4) * plan[0].bytes:
             plan = cheapest([action, *(cap for cap in caps if cap != action)], shortfall) or plan
     return plan
 
@@ -123,6 +126,8 @@ def _of_plan(plan: list[Action], shortfall: Shortfall) -> Cause:
     remedy = remedies.joined(parts)
     if main.remedy and main.remedy["comment"]:  # its line is for another notebook
         remedy = main.remedy
+    if len(remedy["lines"]) > 1:  # the advice's words are for one line
+        advice = advice if advice.startswith("Run") else ""
     advice = (advice or "Run {}.").replace(
         "{}", typed(remedy if not remedy["comment"] else remedy | {"loses": ""})
     )

@@ -54,20 +54,23 @@ class Failures:
         self._frameworks = frameworks
         self._known = id(getattr(sys, "last_value", None))  # the error must not be kept alive
         self._shown: dict[int, Reading] = {}  # by the id of the error that was shown last
+        self._replaced: object = None  # the error before it, until the search has seen it
 
     def before_cell(self) -> None:
-        self.is_current, self.scripts.failure = False, ""
+        self.is_current, self.scripts.failure, self._replaced = False, "", None
         self._known = id(getattr(sys, "last_value", None))
 
     def before_traceback(self) -> None:
         error = sys.exc_info()[1]
         is_ours = error is not None and errors.find(error, self._frameworks)
         self._shown = {id(error): _read(self._frameworks)} if is_ours else {}
+        self._replaced = getattr(sys, "last_value", None) if is_ours else None
 
     def after_cell(self, context: Context, result: CellResult | None) -> list[str]:
         """Take the facts if the GPU ran out. If the host did, return the line that says so."""
         error, shown = result.error_in_exec if result else None, getattr(sys, "last_value", None)
         earlier, self._shown = self._shown.get(id(error), {}), {}
+        _replaced, self._replaced = self._replaced, None
         if error is None and id(shown) != self._known:
             error = shown  # %run and %%capture show an error without failing the cell
         if error is not None and (found := errors.find(error, self._frameworks)):

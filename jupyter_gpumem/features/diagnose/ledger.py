@@ -216,8 +216,9 @@ class Ledger:
             self._ram -= holding.bytes
             named = [h for h in self.here if h.root.name == root.name and root.kind == "variable"]
             shares = role == "optimizer" and any(map(self._is_needed, self.here)) and not is_left
-            if named and not shares and (is_left or not any(map(self._is_needed, named))):
-                path = root.name if not is_left or self._is_remade(holding) else path
+            is_whole = self._is_remade(holding) if is_left else not any(map(self._is_needed, named))
+            if named and not shares and is_whole:
+                path = root.name
             elif role in ("gradients", "optimizer", "hooks"):
                 path = f"{path}[{role}]"
             return Cost.NOTHING, [step("", park=path)]
@@ -252,11 +253,15 @@ class Ledger:
         return framework.to_host.format(path) if isinstance(framework, Framework) else ""
 
     def _move(self, name: str, value: object) -> list[Step]:
-        size = sum(block.bytes for block in self._call.walk(value).blocks.values())
-        if size <= self._ram:
-            self._ram -= size
-            return [step("", park=name)]
-        return []
+        root = self._call.walk(value)
+        size = sum(block.bytes for key, block in root.blocks.items() if key not in root.in_graph)
+        steps = []
+        if any(framework.can_detach(array) for framework, array in root.graphs):
+            steps = [step(f"{name}[activations]", f"the autograd graph of {name} (not its values)")]
+        if size > self._ram:  # there is no way to keep it, and to have its room
+            return [step(name, name)]
+        self._ram -= size
+        return steps + [step("", park=name)] * (size >= MIB)
 
     def _keepsakes(self, pile: Pile | None) -> dict[str, object]:
         """Weights, optimizer state and piled-up results that only the traceback holds."""

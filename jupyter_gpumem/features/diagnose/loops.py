@@ -31,12 +31,13 @@ def around(code: types.CodeType, line: int) -> Loops:
     nodes = [node for loop in enclosing if isinstance(loop, _LOOPS) for node in ast.walk(loop)]
     stores = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
     statement = [node for node in enclosing if isinstance(node, ast.stmt)][-1:]
+    is_shared = sum(map(_is_simple, (n for n in enclosing if isinstance(n, ast.stmt)))) > 1
     done = [s for s in tree.body if s.lineno <= line and not (s in statement and _is_simple(s))]
     names = (node for each in done for node in ast.walk(each) if isinstance(node, ast.Name))
     return Loops(
         added_to=set(filter(None, map(_added_to, nodes))),
         assigned={node.id for node in stores},
-        stale={n.id for n in stores} - {n.id for n in stores if n.lineno < line},
+        stale={n.id for n in stores} - {n.id for n in stores if n.lineno < line + is_shared},
         in_comprehension=any(isinstance(node, _COMPREHENSIONS) for node in enclosing),
         on_line={path for each in statement for path in used_by(ast.unparse(each))},
         made={node.id for node in names if isinstance(node.ctx, ast.Store)},

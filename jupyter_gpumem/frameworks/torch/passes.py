@@ -46,7 +46,7 @@ def read(
             done = (count + 2) / (len(weights) + 2)  # with the layer that failed
     optimizers = _optimizers(torch, objects, weights)
     trains = bool(depths("backward") or (later and not forward) or (done and optimizers))
-    missing, temporary = _missing(optimizers, weights) if trains or done else ({}, 0)
+    missing, temporary = _missing(torch, optimizers, weights) if trains or done else ({}, 0)
     return Pass((forward or later)[0], shape, done, trains, missing, temporary, bool(forward))
 
 
@@ -81,7 +81,7 @@ def _optimizers(torch: Any, objects: Iterable[Any], weights: list[Any]) -> list[
     return found if len(found) == 1 else [o for o in found if len(o.state) < len(_parameters(o))]
 
 
-def _missing(optimizers: list[Any], weights: list[Any]) -> tuple[dict[Role, int], int]:
+def _missing(torch: Any, optimizers: list[Any], weights: list[Any]) -> tuple[dict[Role, int], int]:
     trained = [each for optimizer in optimizers for each in _parameters(optimizer)] or weights
     state = temporary = 0.0
     for optimizer in optimizers:
