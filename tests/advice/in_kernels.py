@@ -147,7 +147,7 @@ def case(situation):
     job = f"machine.hold({situation.mib - 1000}, gpu=1)\n" * (second == "taken")
     job += f"Place(machine).killed_job(mib={taken})" * (culprit == "strays")
     cap = room * situation.share / 2 if culprit == "limit" else room * 0.97 * situation.cap
-    may_lose = culprit == "strays" or (framework != "torch" and culprit in ("limit", "job"))
+    may_restart = framework != "torch" and culprit in ("limit", "job")
     return Case(
         name=situation.seed,
         framework=framework,
@@ -167,6 +167,6 @@ def case(situation):
         says={"one sample": ("already 1",), "model": ("model does not fit",)}.get(culprit, ()),
         mentions=("GPU 1",) * (second == "empty"),
         retry=f"{redefinition}\n{retry}" if failing != edited else "",
-        may_lose=None if "wrong-gpu" in situation.causes else may_lose,
+        may_lose=None if may_restart or "wrong-gpu" in situation.causes else culprit == "strays",
         intact=" and ".join(["True", *(check for _, check in held)]),
     )

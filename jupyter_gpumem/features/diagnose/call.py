@@ -114,7 +114,10 @@ class FailedCall:
             }
             if sizes := {key: size for each in held.values() for key, size in each.items()}:
                 summary = f"the previous pass's {', '.join(held)}{where} still holds {{}}"
-                yield _pile(sizes, summary, "Delete that with del at the end of each pass.")
+                advice = "Delete that with del at the end of each pass"
+                has_graph = self.walk([frame.scope[name] for name in held]).graphs
+                no_grad = ", and use no_grad if you are not training" * bool(has_graph)
+                yield _pile(sizes, summary, f"{advice}{no_grad}.")
 
     def reached_by_line(self, frame: Frame) -> set[Key]:
         read = frame.loops.on_line if frame.loops else ()

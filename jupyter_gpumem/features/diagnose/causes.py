@@ -139,6 +139,8 @@ def _of_plan(plan: list[Action], shortfall: Shortfall) -> Cause:
         and (restart or not facts["cap"])
     ):
         advice += " Then restart this kernel."  # its pool was sized to what was free at its start
+        losses = remedy["loses"], "this kernel's variables, when it restarts"
+        remedy = remedy | {"loses": ", ".join(filter(None, losses))}
     return _cause(main.code, size, summary, advice, remedy)
 
 

@@ -102,7 +102,8 @@ class Ledger:
         model.update({role: made.pop(role, 0) + passed.missing.get(role, 0) for role in _MODEL})
         held, asked = sum(made.values()), requested or 0
         finding = pile.finding if pile else None
-        if vanished > held + asked and not finding:
+        is_in_the_loss = passed.depth is None and made["activations"] > held / 2
+        if vanished > held + asked and not finding and not is_in_the_loss:
             finding = call.comprehension(vanished)
         held += 0 if finding and not pile else vanished
         finding = finding or call.copied(requested) or self._data_set(held)

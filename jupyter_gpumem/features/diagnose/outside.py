@@ -71,6 +71,8 @@ def others(shortfall: Shortfall, gpu: Gpu, neighbours: Neighbours) -> Iterator[A
         shortfall.need + CONTEXT * (not gpu["own"]),
         shortfall.total - (gpu["own"] or 0) + shortfall.call["step"],
     )
+    if shortfall.facts["fixed_at_start"]:  # what is free now was not enough for its pool
+        needed = max(needed, shortfall.free + shortfall.requested)
     wait = make(f"%gpumem wait {_amount(needed, up=True)}")
     for worker in gpu["workers"]:
         child = f"{worker['name']} (pid {worker['pid']})"
@@ -204,7 +206,7 @@ def other_gpu(shortfall: Shortfall, gpu: Gpu) -> Action | None:
     summary = f"GPU {gpu['index']} is full, and {summary}" if shortfall.on_gpu > 0 else summary
     if is_late and best in named:
         summary = f"{VISIBLE} was set after CUDA had started, too late to count. {summary}"
-    if facts["switch"] and ordinal is not None and used < TOLERANCE:
+    if facts["switch"] and ordinal is not None and not (used or call["shape"]):
         return Action(
             "wrong-gpu",
             free,

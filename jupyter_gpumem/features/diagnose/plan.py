@@ -54,7 +54,8 @@ class Shortfall:
         data = finding["bytes"] if finding and finding["code"] == "data" else None
         self.requested = self.call["requested"] or data or max(int(self.room), 0) + CONTEXT
         # A call that has made some of its pieces may have more to come.
-        self.is_exact = bool(self.call["requested"]) and self.call["step"] + self.call["rest"] < MIB
+        is_alone = self.call["step"] + self.call["rest"] < MIB
+        self.is_exact = bool(self.call["requested"]) and is_alone and not is_pool
         self.further = self.requested + max(0, self.call["rest"] - cached + reusable)
         self.on_gpu = self.further - reusable - self.free
         self.under_cap = self.further - reusable - (self.cap - self.reserved)
@@ -87,8 +88,11 @@ def cheapest(actions: Sequence[Action], shortfall: Shortfall) -> list[Action] | 
             other._replace(bytes=other.bytes - TOLERANCE // len(rest)) for other in rest
         ):
             chosen = rest
-    if not shortfall.is_exact:
-        chosen += (action for action in costless(actions, shortfall) if action not in chosen)
+    for action in sorted(costless(actions, shortfall), key=lambda action: -action.bytes):
+        spare = sum(each.bytes for each in chosen) - max(shortfall.on_gpu, shortfall.under_cap)
+        # Even a request that stands alone may be the first of two.
+        if action not in chosen and (not shortfall.is_exact or spare < shortfall.requested):
+            chosen.append(action)
     return sorted(chosen, key=lambda action: -action.bytes)
 
 
