@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from .notebook.api import (
+        fit,
         free,
         growth,
         history,
@@ -31,6 +32,7 @@ __version__ = "0.3.0"
 # Two releases in a server and a kernel work together only if this number is the same in both.
 PROTOCOL = 2
 __all__ = [
+    "fit",
     "free",
     "growth",
     "history",

@@ -145,7 +145,7 @@ class Session:
             self._end(context, None)
         if COMMANDS[name].changes and COMMANDS[name].permission:
             self._changes += 1
-            self._failures.is_current = False
+            self._failures.is_current &= COMMANDS[name].keeps_the_diagnosis
             self._shared.get(Activity).restart()
             self._idle.restart()
         if self._shared.get(ParkedStorages) and self.cells.shell:

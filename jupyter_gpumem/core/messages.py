@@ -214,6 +214,7 @@ class Finding(TypedDict):
     bytes: int
     summary: str
     advice: str
+    is_passing: bool  # it is one pass's, and so shrinks with the batch
 
 
 class Call(TypedDict):
@@ -253,6 +254,7 @@ class Facts(TypedDict):
     cap_is_ours: bool
     uncap: str  # the line that lifts a cap which is not ours
     repeated: bool  # the failure before it had the same need and the same room
+    can_fit: bool  # `fit` has the step
     call: Call
     entries: list[Entry]
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,16 @@ from typing import Any
 
 def replace(owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replace an attribute for a while, if this release of the library has it."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(owner, name):
+            stack.callback(replace, owner, name, getattr(owner, name))
+            replace(owner, name, value)
+        yield
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> Any:

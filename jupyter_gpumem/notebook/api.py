@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+from ..features.fit import result as fits
 from ..features.free.result import Release, release
 from ..features.history import result as histories
 from ..features.history.measure import Measurement
@@ -126,6 +127,23 @@ def unpark(*paths: str, wait: bool = False) -> Parking:
         del paths
         raise ValueError(f'unpark takes names, as in unpark("model"), not a {wrong[0]}')
     return parking(local.run("unpark", names=paths, wait=bool(wait)))
+
+
+def fit(
+    model: Any = None,
+    batch: Any = None,
+    optimizer: Any = None,
+    loss: Any = None,
+    *,
+    check: bool = False,
+) -> fits.Fit:
+    """Say which batch fits, by running copies of a step on fake tensors.
+
+    With no argument it is the step that last ran out of memory. `model` can also be a trainer.
+    With `check`, a few real steps confirm the answer; they change no weights.
+    """
+    given = () if model is None else (model, batch, optimizer, loss)
+    return fits.fit(local.run("fit", given=given, check=bool(check)))
 
 
 def history() -> histories.History:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...core import introspect
-from ...core.messages import Finding
+from ...core.messages import CauseCode, Finding
 from ...core.sizes import format_bytes
 from ...frameworks import libraries
 from ...frameworks.base import Framework
@@ -117,7 +117,8 @@ class FailedCall:
                 advice = "Delete that with del at the end of each pass"
                 has_graph = self.walk([frame.scope[name] for name in held]).graphs
                 no_grad = ", and use no_grad if you are not training" * bool(has_graph)
-                yield _pile(sizes, summary, f"{advice}{no_grad}.")
+                pile = _pile(sizes, summary, f"{advice}{no_grad}.")
+                yield pile._replace(finding=pile.finding | {"is_passing": True})
 
     def reached_by_line(self, frame: Frame) -> set[Key]:
         read = frame.loops.on_line if frame.loops else ()
@@ -160,19 +161,19 @@ class FailedCall:
         summary = (
             f"the comprehension in line {inside[0].line} has piled up {format_bytes(vanished)}"
         )
-        return Finding(code="accumulating", bytes=vanished, summary=summary, advice=_TO_RAM)
+        return finding("accumulating", vanished, summary, _TO_RAM)
 
     def copied(self, requested: int | None) -> Finding | None:
         """A data set being built, or an array in RAM with the request's size that is no batch."""
         if self.loader:
             summary = "a file is being loaded straight onto the GPU"
-            return Finding(code="data", bytes=requested or 0, summary=summary, advice=self.loader)
+            return finding("data", requested or 0, summary, self.loader)
         for frame in self.frames if self.passed.depth is None and requested else ():
             own = type(frame.names.get("self"))
             names = {introspect.read(type, "__name__", each) for each in introspect.ancestors(own)}
             if frame.function == "__init__" and libraries.DATA_SET in names:
                 summary = f"the data set {own.__name__} puts all its rows on the GPU"
-                return Finding(code="data", bytes=requested or 0, summary=summary, advice=_BY_BATCH)
+                return finding("data", requested or 0, summary, _BY_BATCH)
         for frame in self.frames if self.passed.depth is None else ():
             is_users = frame.loops is not None and reach.is_users(frame.module)
             for path in sorted(frame.loops.on_line) if frame.loops and is_users else frame.names:
@@ -187,11 +188,15 @@ class FailedCall:
         return None
 
 
+def finding(code: CauseCode, size: int, summary: str, advice: str) -> Finding:
+    return Finding(code=code, bytes=size, summary=summary, advice=advice, is_passing=False)
+
+
 def whole(label: str, array: object, size: int) -> Finding:
     summary = (
         f"{label}, of shape {shape_of(array)}, is copied to the GPU whole: {format_bytes(size)}"
     )
-    return Finding(code="data", bytes=size, summary=summary, advice=_BY_BATCH)
+    return finding("data", size, summary, _BY_BATCH)
 
 
 def _own(root: Root) -> dict[Key, int]:
@@ -203,9 +208,7 @@ def _own(root: Root) -> dict[Key, int]:
 def _pile(sizes: dict[Key, int], summary: str, advice: str) -> Pile:
     size = sum(sizes.values())
     summary = summary.replace("{}", format_bytes(size))
-    return Pile(
-        set(sizes), 0, "", Finding(code="accumulating", bytes=size, summary=summary, advice=advice)
-    )
+    return Pile(set(sizes), 0, "", finding("accumulating", size, summary, advice))
 
 
 def shape_of(array: Any) -> tuple[int, ...]:

@@ -23,6 +23,7 @@ from ...core.sizes import MIB
 from ...frameworks import counters_on, models
 from ...frameworks.base import Framework
 from ...frameworks.capabilities.errors import Figures, figures_in
+from ...frameworks.capabilities.replaying import Step
 from ...frameworks.fixed import FixedAtStart
 from ...memory import elsewhere, errors, fragments, paths
 from ...memory.holdings import Holdings
@@ -35,6 +36,7 @@ from ..limit.selection import INITIAL
 from ..limit.visible_devices import ORDER, VISIBLE
 from ..park import ram
 from ..why import parts
+from . import steps
 from .call import FailedCall
 from .ledger import COLLECT, EACH_PASS, Ledger, entry
 from .scripts import Scripts
@@ -51,6 +53,7 @@ class Failures:
         self.latest: Facts | None = None
         self.is_current = False  # no cell or command has changed the kernel since
         self.scripts = Scripts()
+        self.step: Step | str = ""  # of the latest, or why there is none
         self._frameworks = frameworks
         self._known = id(getattr(sys, "last_value", None))  # the error must not be kept alive
         self._shown: dict[int, Reading] = {}  # by the id of the error that was shown last
@@ -78,10 +81,13 @@ class Failures:
             said = framework.figures(cause) if framework else figures_in(error_text(cause))
             cell = result.info.raw_cell if result else ""
             facts = _facts(context, framework, said, earlier, error, cell)
+            self.step = steps.capture(framework, error, facts["call"]["finding"])
         elif self.scripts.failure:
             facts = _facts(context, None, figures_in(self.scripts.failure), {}, None, "")
+            self.step = steps.capture(None, None, None)
         else:
             return errors.other_shortage(error, self._frameworks) if error else []
+        facts["can_fit"] = not isinstance(self.step, str)
         facts["repeated"] = self.latest is not None and _need(self.latest) == _need(facts)
         self.latest, self.is_current = facts, True
         return []
@@ -170,6 +176,7 @@ def _facts(
         cap_is_ours=bool(framework and device and framework.is_capped_by_us(device, now["limit"])),
         uncap=framework.uncap if framework else "",
         repeated=False,
+        can_fit=False,
         call=itemised,
         entries=ledger.entries,
     )
@@ -211,10 +218,10 @@ def _caches(
             yield entry("library", f"{title}'s cache", size, Cost.NOTHING, step(""))
         elif framework.defragment and cached >= 32 * MIB:
             pins = fragments.pins(framework, device, holdings, lambda each: each not in ledger.own)
-            steps = [each for holding in pins.holdings for each in ledger.lossless(holding)]
-            if pins.pinned > cached / 2 and steps:
+            moves = [each for holding in pins.holdings for each in ledger.lossless(holding)]
+            if pins.pinned > cached / 2 and moves:
                 yield entry(
-                    "fragmentation", pins.text, min(cached, pins.pinned), Cost.SLOWER, *steps
+                    "fragmentation", pins.text, min(cached, pins.pinned), Cost.SLOWER, *moves
                 )
             elif framework.defragment.partition("=")[2] not in "".join(os.environ.values()):
                 yield entry("fragmentation", "", cached, Cost.RESTART, line=framework.defragment)

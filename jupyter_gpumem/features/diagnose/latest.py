@@ -9,6 +9,7 @@ from ...frameworks import POOLED
 from ...monitor.snapshot import Holder, anonymous
 from ...monitor.survey import Survey
 from .causes import diagnose
+from .hints import can_fit
 from .outside import Neighbours
 
 _RECENT_SECONDS = 60.0  # after that, today's neighbours say nothing about the error
@@ -40,7 +41,8 @@ class Diagnoses:
         status = None if holder.foreign else survey.status_of(holder)
         failure = None
         if status and status["failure"] and status["failure_is_current"]:
-            failure = {"time": status["failure"]["time"], "causes": self.causes(survey, holder)}
+            facts, causes = status["failure"], self.causes(survey, holder)
+            failure = {"time": facts["time"], "causes": causes, "can_fit": can_fit(facts, causes)}
         changes, leak = (status["changes"], status["leak"]) if status else (None, None)
         restart = bool(status and status["limit_needs_restart"])
         return {

@@ -16,7 +16,7 @@ from ...memory import paths
 from ...memory.holdings import Holding, Holdings
 from ...memory.walk import LEAF, MODEL, OBJECT_ARRAY
 from ..park import reach
-from .call import FailedCall, Pile, shape_of, whole
+from .call import FailedCall, Pile, finding, shape_of, whole
 
 _MODEL: tuple[Role, ...] = ("weights", "gradients", "optimizer")
 _NOTABLE = 16 * MIB
@@ -101,12 +101,12 @@ class Ledger:
                 self._add(holding)
         model.update({role: made.pop(role, 0) + passed.missing.get(role, 0) for role in _MODEL})
         held, asked = sum(made.values()), requested or 0
-        finding = pile.finding if pile else None
+        found = pile.finding if pile else None
         is_in_the_loss = passed.depth is None and made["activations"] > held / 2
-        if vanished > held + asked and not finding and not is_in_the_loss:
-            finding = call.comprehension(vanished)
-        held += 0 if finding and not pile else vanished
-        finding = finding or call.copied(requested) or self._data_set(held)
+        if vanished > held + asked and not found and not is_in_the_loss:
+            found = call.comprehension(vanished)
+        held += 0 if found and not pile else vanished
+        found = found or call.copied(requested) or self._data_set(held)
         kept = self._keepsakes(pile)
         if kept or sum(holding.bytes for holding in self.own) >= MIB:
             cleanup.insert(0, step(remedies.KEEP if kept else ""))
@@ -122,7 +122,7 @@ class Ledger:
             has_graph=passed.done is not None or made["activations"] > held / 2,
             trains=passed.trains,
             setting=call.setting.batch,
-            finding=finding,
+            finding=found,
             cleanup=cleanup,
             kept=list(kept),
         )
@@ -152,9 +152,7 @@ class Ledger:
                 if holding.role == "hooks":
                     summary = f"{holding.label} store each pass's tensors"
                     advice = "Remove the hooks, or have them store .detach().cpu()."
-                    found = Finding(
-                        code="accumulating", bytes=holding.bytes, summary=summary, advice=advice
-                    )
+                    found = finding("accumulating", holding.bytes, summary, advice)
                     piles.append(Pile(set(holding.blocks), 0, "", found))
                 elif root.form == "container" and (pile := call.pile(root.value, root.path)):
                     piles.append(pile._replace(path=root.path))

@@ -6,34 +6,24 @@ import contextlib
 import inspect
 import itertools
 import os
-import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...core import cuda, faults, patches
-from ...core.introspect import error_text, failed_call, inherited
-from ...core.messages import Counters, Resource, State
+from ...core.introspect import inherited
+from ...core.messages import Counters, State
 from ...core.sizes import format_bytes
-from ..base import Framework
 from ..capabilities.allocator import Segment
 from ..capabilities.arrays import Block
-from ..capabilities.errors import Pass
 from ..capabilities.installation import Build, first_match, release_of
-from . import autograd, passes, tensors
+from . import autograd, tensors
+from .failures import TorchFailures
 from .graphs import Graphs
 from .pools import CustomPools
 from .tracing import TorchTracer
 
-_NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
-# From TorchScript, the driver, Triton, NCCL, the math libraries and accelerate's batch finder.
-_ON_THE_GPU = (
-    r"CUDA out of memory|CUDA driver error: out of memory|\[CUDA\]: out of memory|Cuda failure 2 "
-    r"|CU(BLAS_STATUS|SOLVER_STATUS|FFT)_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
-    r"|No executable batch size found"
-)
-_PINNING = r"pin_memory|cudaHostRegister|(?s:cpu.*non_blocking *= *True)"
 _SETTER = "set_per_process_memory_fraction"
 # By the first release that is free of it.
 _LIMITATIONS = {
@@ -43,7 +33,7 @@ _LIMITATIONS = {
 }
 
 
-class PyTorch(Framework):
+class PyTorch(TorchFailures):
     title = "PyTorch"
     package = "torch"
     counts_on_the_host = True
@@ -327,24 +317,5 @@ class PyTorch(Framework):
                     found.append(Segment(free, segment["active_size"], live))
         return found
 
-    def read_pass(
-        self, frames: Sequence[tuple[str, Mapping[str, Any]]], objects: Iterable[object]
-    ) -> Pass:
-        return passes.read(self.module, frames, objects)
-
     def graph_passes(self, array: object) -> int:
         return autograd.passes(array)
-
-    def exhausted(self, error: BaseException) -> Resource | None:
-        if isinstance(error, self.module.cuda.OutOfMemoryError):
-            return "gpu"
-        text = error_text(error) if isinstance(error, RuntimeError) else ""
-        if "DefaultCPUAllocator: can't allocate memory" in text:
-            return "ram"
-        # This is what a full GPU gives when not even a context fits, and what pinning gives.
-        if "CUDA error: out of memory" in text:
-            call = "pin_memory" if "in pin memory thread" in text else failed_call(error)
-            return "pinned ram" if cuda.contexts() and re.search(_PINNING, call) else "gpu"
-        # On MIG and Jetson the allocator asks NVML for its message, and fails (pytorch#112377).
-        in_allocator = _NVML_ASSERTION in text and ("Allocator" in text or ".cpp" not in text)
-        return "gpu" if in_allocator or re.search(_ON_THE_GPU, text) else None

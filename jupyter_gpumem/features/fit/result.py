@@ -1,0 +1,61 @@
+"""The result of `fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from ...core import text
+from ...core.messages import Result
+from ...frameworks.capabilities.replaying import Change
+
+
+class OptionData(TypedDict):
+    code: Change
+    batch: int
+    remedy: str
+
+
+class FitData(TypedDict):
+    message: str
+    notes: list[str]  # the lines under it
+    batch: int
+    setting: str | None
+    needed: int
+    available: int
+    checked: bool
+    options: list[OptionData]
+
+
+@dataclass(frozen=True)
+class Option:
+    code: Change
+    batch: int
+    remedy: str
+
+
+@dataclass(frozen=True, repr=False)
+class Fit:
+    message: str
+    notes: list[str]
+    batch: int  # to use, or 0 if none fits
+    setting: str | None
+    needed: int  # at that batch, or at 1
+    available: int
+    checked: bool
+    options: list[Option]
+
+    def __repr__(self) -> str:
+        return text.table([self.message, *self.notes], [])
+
+
+def fit(result: Result) -> Fit:
+    return Fit(**{**result, "options": [Option(**each) for each in result["options"]]})
+
+
+def as_it_comes(local: Any, names: Sequence[str], check: bool) -> None:
+    """The magic prints each line when it is ready, since an option can take seconds."""
+    local.run(
+        "fit", names=names, check=check, say=lambda line: print(text.printable(line), flush=True)
+    )

@@ -1,0 +1,55 @@
+"""What goes from the GPU before the step runs again, and the cap on what it may take."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ...core import cuda, remedies
+from ...core.messages import Facts
+from ...core.sizes import MIB, format_bytes
+from ...frameworks.base import Framework
+from ...frameworks.capabilities.replaying import Step
+from ...memory.errors import out_of_memory
+from ...memory.holdings import Holding, Holdings
+from ...memory.search import searching
+from ...runtime.context import Context
+from ..why import parts
+
+_NOTABLE = 16 * MIB
+
+
+class Room(NamedTuple):
+    released: set[int]  # addresses
+    first: str  # what the user has to run for that, if anything
+
+
+def cap_on(framework: Framework, ordinal: int) -> int | None:
+    device = next((each for each in cuda.contexts() if each.ordinal == ordinal), None)
+    counters = framework.counters(device) if device else None
+    return (counters["limit"] or framework.own_cap(device)) if device and counters else None
+
+
+def find(context: Context, step: Step, facts: Facts | None) -> Room:
+    """An out-of-memory traceback goes by itself. What the failed pass left needs a line."""
+
+    def is_dropped(holding: Holding) -> bool:
+        if holding.root.kind != "traceback":
+            return holding.root.kind == "unreachable" and not holding.root.tag
+        error = holding.root.value.error
+        return error is None or bool(out_of_memory(error, context.frameworks))
+
+    with searching(context.shell, context.frameworks) as search:
+        parts.search_everything(search, context.frameworks, 0.2)
+        here = [each for each in Holdings(search, context).all if each.ordinal == step.ordinal]
+        dropped = list(filter(is_dropped, here))
+        left = [h for h in here if h.root.kind == "variable" and h.root.name in step.leftovers]
+        left = [each for each in left if each.bytes >= _NOTABLE]
+        released: set[Any] = {address for each in dropped + left for _, address in each.blocks}
+        size, names = sum(h.bytes for h in left), sorted({h.root.name for h in left})
+        is_kept = facts and facts["call"]["kept"] and any(h.bytes >= MIB for h in dropped)
+    steps = [remedies.step(name) for name in names]
+    if facts and is_kept:
+        steps += facts["call"]["cleanup"]
+    line = remedies.typed(remedies.from_steps(steps))
+    what = f"{format_bytes(size)} in {remedies.listed(names)}" if names else "its model"
+    return Room(released, f"First run {line}: the failed run has left {what}." if steps else "")

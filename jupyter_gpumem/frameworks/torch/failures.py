@@ -1,0 +1,57 @@
+"""PyTorch's out-of-memory errors, and the steps that raise them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ...core import cuda
+from ...core.introspect import error_text, failed_call
+from ...core.messages import Resource
+from ..base import Framework
+from ..capabilities.errors import Pass
+from ..capabilities.replaying import IsUsers, StackFrame, Step
+from . import passes
+
+_NVML_ASSERTION = "NVML_SUCCESS == r INTERNAL ASSERT FAILED"
+# From TorchScript, the driver, Triton, NCCL, the math libraries and accelerate's batch finder.
+_ON_THE_GPU = (
+    r"CUDA out of memory|CUDA driver error: out of memory|\[CUDA\]: out of memory|Cuda failure 2 "
+    r"|CU(BLAS_STATUS|SOLVER_STATUS|FFT)_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
+    r"|No executable batch size found"
+)
+_PINNING = r"pin_memory|cudaHostRegister|(?s:cpu.*non_blocking *= *True)"
+
+
+class TorchFailures(Framework):
+    can_replay = True
+
+    def exhausted(self, error: BaseException) -> Resource | None:
+        if isinstance(error, self.module.cuda.OutOfMemoryError):
+            return "gpu"
+        text = error_text(error) if isinstance(error, RuntimeError) else ""
+        if "DefaultCPUAllocator: can't allocate memory" in text:
+            return "ram"
+        # This is what a full GPU gives when not even a context fits, and what pinning gives.
+        if "CUDA error: out of memory" in text:
+            call = "pin_memory" if "in pin memory thread" in text else failed_call(error)
+            return "pinned ram" if cuda.contexts() and re.search(_PINNING, call) else "gpu"
+        # On MIG and Jetson the allocator asks NVML for its message, and fails (pytorch#112377).
+        in_allocator = _NVML_ASSERTION in text and ("Allocator" in text or ".cpp" not in text)
+        return "gpu" if in_allocator or re.search(_ON_THE_GPU, text) else None
+
+    def read_pass(
+        self, frames: Sequence[tuple[str, Mapping[str, Any]]], objects: Iterable[object]
+    ) -> Pass:
+        return passes.read(self.module, frames, objects)
+
+    def failed_step(self, frames: Sequence[StackFrame], is_users: IsUsers) -> Step:
+        from .replay import finding
+
+        return finding.failed(frames, is_users)
+
+    def given_step(self, given: Sequence[Any], is_users: IsUsers) -> Step | None:
+        from .replay import finding
+
+        return finding.given(given, is_users)

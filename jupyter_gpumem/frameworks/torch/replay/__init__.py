@@ -1,0 +1,1 @@
+"""Replaying a step on fake tensors. Import this only once PyTorch has been imported."""
