@@ -29,6 +29,7 @@ _TESTS = (
     "tests/frameworks/test_contract.py",
     "tests/frameworks/test_park.py",
     "tests/frameworks/test_park_card.py",
+    "tests/fit/test_fit.py",
     "tests/frameworks/test_limit_matrix.py",
     "tests/frameworks/test_cupy_paddle.py",
     "tests/frameworks",

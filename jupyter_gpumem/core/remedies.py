@@ -41,8 +41,11 @@ def _freeing(steps: list[Step]) -> Remedy:
         targets=list(dict.fromkeys(each["target"] for each in steps if each["target"])),
         keep=KEEP in paths,
     )
+    code = list(dict.fromkeys(each["code"] for each in steps if each["code"]))
+    if code and KEEP in paths:  # the code may need the variables that it makes
+        code, command = [f"%gpumem free {KEEP}", *code], command.replace(f" {KEEP}", "")
     return make(
-        *dict.fromkeys(each["code"] for each in steps if each["code"]),
+        *code,
         command,
         loses=listed(
             list(dict.fromkeys(each["loses"] for each in steps if each["loses"])), most=40

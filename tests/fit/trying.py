@@ -1,5 +1,7 @@
 """Running a workload until it fails, asking `fit`, and finding the true maximum by bisection."""
 
+import re
+
 from tests.fit.workloads import PRELUDE, RESET
 
 
@@ -26,6 +28,12 @@ class Bench:
             f"answer = local.run('fit', {arguments} say=lambda _: times.append(time.monotonic()))"
         )
         return self.kernel.value("answer | {'seconds': times[1] - times[0]}")
+
+    def prepare(self, answer):
+        """Run the lines that the answer asks for first."""
+        for note in answer["notes"]:
+            if note.startswith("First run"):
+                self.kernel.run("\n".join(re.findall("`(.*?)`", note)))
 
     def runs_afresh(self, batch):
         self.kernel.run(RESET)

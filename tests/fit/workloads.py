@@ -19,13 +19,14 @@ PRELUDE = """
 import gc, warnings, torch, jupyter_gpumem as gm
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 warnings.simplefilter("ignore")
 torch.backends.cudnn.enabled = "GPUSIM_DIR" not in __import__("os").environ
 def mlp(layers, width):
     return nn.Sequential(*[m for _ in range(layers) for m in (nn.Linear(width, width), nn.ReLU())])
 def batches(size, *samples, count=4):
-    return DataLoader(TensorDataset(*(s.expand(count * size, *s.shape) for s in samples)), size)
+    def collate(rows): return [torch.zeros(len(rows), *s.shape, dtype=s.dtype) for s in samples]
+    return DataLoader(range(count * size), size, collate_fn=collate)
 """
 # Each attempt of the bisection starts from the weights alone.
 RESET = """
@@ -73,18 +74,27 @@ def make(size, sample, **more):
 text = dict(input_ids=[5] * 512, labels=[5] * 512)
 """
 GPT2 = f"{TRAINER}with torch.device('cuda'): model = hf.GPT2LMHeadModel(hf.GPT2Config())"
+# On the simulator, the computed signal to stop is arbitrary.
+WRITER = f"""{TRAINER}
+class Writer(hf.GPT2LMHeadModel):
+    def _get_stopping_criteria(self, *given, **named):
+        self.left = 48; return super()._get_stopping_criteria(*given, **named)
+    def _has_unfinished_sequences(self, *given, **named): self.left -= 1; return self.left >= 0
+"""
 LIGHTNING = """
 import lightning, logging
 logging.getLogger("lightning.pytorch").setLevel("ERROR")
 class Net(lightning.LightningModule):
-    def __init__(self): super().__init__(); self.layers = mlp(12, 1024)
+    def __init__(self):
+        super().__init__(); self.layers = nn.Sequential(nn.Linear(4, 1024), mlp(12, 1024))
     def training_step(self, batch, index):
-        loss = F.mse_loss(self.layers(batch[0]), batch[1]); self.log("loss", loss); return loss
+        loss = F.mse_loss(self.layers(batch[0])[..., :4], batch[1])
+        self.log("loss", loss); return loss
     def configure_optimizers(self): return torch.optim.Adam(self.parameters())
 def make(**more): return lightning.Trainer(
     accelerator="gpu", max_epochs=1, logger=False, enable_checkpointing=False,
     enable_progress_bar=False, enable_model_summary=False, **more)
-model, row = Net(), torch.zeros(128, 1024)
+model, row = Net(), torch.zeros(128, 4)
 """
 LOOP = """
 loader = batches({n}, ids, ids)
@@ -193,11 +203,11 @@ def evaluate(batch_size):
         name="lightning",
         setup=LIGHTNING,
         run="trainer = make()\ntrainer.fit(model, batches({n}, row, row))",
-        start=1200,
+        start=2000,
     ),
     Workload(
         name="generate",
-        setup=f"{TRAINER}model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=4)).cuda().eval()",
+        setup=f"{WRITER}model = Writer(hf.GPT2Config(n_layer=4)).cuda().eval()",
         run="""
 tokens = torch.full(({n}, 32), 5).cuda()
 out = model.generate(tokens, max_new_tokens=48, eos_token_id=None, pad_token_id=0)""",

@@ -96,7 +96,7 @@ class FailedCall:
         """What the loops around the failure have added to, or carried from pass to pass."""
         for depth, frame in enumerate(self.frames):
             if self.loader and not reach.is_users(frame.module):
-                break
+                continue
             where = "" if frame.is_cell else f", in {frame.function}(),"
             for path in frame.loops.added_to | frame.loops.assigned if frame.loops else ():
                 place = (
@@ -105,7 +105,12 @@ class FailedCall:
                 is_added_to = bool(frame.loops and path in frame.loops.added_to)
                 if place and (pile := self.pile(place.value, path + where, is_added_to)):
                     yield pile._replace(depth=depth, path=path)
-            stale = sorted(frame.loops.stale & frame.scope.keys()) if frame.loops else []
+            is_editable = frame.loops and reach.is_users(frame.module)
+            stale = (
+                sorted(frame.loops.stale & frame.scope.keys())
+                if frame.loops and is_editable
+                else []
+            )
             held = {name: _own(self.walk(frame.scope[name])) for name in stale}
             held = {
                 name: sizes

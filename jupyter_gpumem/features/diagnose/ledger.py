@@ -119,7 +119,7 @@ class Ledger:
             missing=sum(passed.missing.values()),
             shape=list(passed.shape),
             batch=call.batch,
-            has_graph=passed.done is not None or made["activations"] > held / 2,
+            has_graph=passed.done is not None or made["activations"] > sum(made.values()) / 2,
             trains=passed.trains,
             setting=call.setting.batch,
             finding=found,
@@ -257,8 +257,9 @@ class Ledger:
         steps = []
         if any(framework.can_detach(array) for framework, array in root.graphs):
             steps = [step(f"{name}[activations]", f"the autograd graph of {name} (not its values)")]
-        if size > self._ram:  # there is no way to keep it, and to have its room
-            return [step(name, name)]
+        if size > self._ram:  # without a line that moves it, it cannot be kept and give its room
+            line = self._to_host(name, value)
+            return [step(None, code=line) if line else step(name, name)]
         self._ram -= size
         return steps + [step("", park=name)] * (size >= MIB)
 

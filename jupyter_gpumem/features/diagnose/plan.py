@@ -91,7 +91,8 @@ def cheapest(actions: Sequence[Action], shortfall: Shortfall) -> list[Action] | 
     for action in sorted(costless(actions, shortfall), key=lambda action: -action.bytes):
         spare = sum(each.bytes for each in chosen) - max(shortfall.on_gpu, shortfall.under_cap)
         # Even a request that stands alone may be the first of two.
-        if action not in chosen and (not shortfall.is_exact or spare < shortfall.requested):
+        is_tight = spare < shortfall.requested and not any(each.cost for each in chosen)
+        if action not in chosen and (not shortfall.is_exact or is_tight):
             chosen.append(action)
     return sorted(chosen, key=lambda action: -action.bytes)
 

@@ -102,15 +102,11 @@ class _Fitting:
         batch = sizing.recommended(trial, most)
         if check and batch:
             batch = self._checked(batch)
-        needed = trial.usage(max(batch, 1)).peak
+        needed = trial.peak(max(batch, 1))
         self._tell(words.verdict(step, trial, batch, needed, is_checked=check))
         options = list(self._options(batch))
         notes = [self._room.first, *step.notes, *trial.assumed]
-        if (
-            batch
-            and not check
-            and (trial.margin > 0.1 or not trial.usage(batch, carefully=True).fits)
-        ):
+        if batch and not check and (trial.margin > 0.1 or not trial.fits(batch, carefully=True)):
             notes.append(words.CHECK_IT)
         for note in filter(None, notes):
             self._tell(note)

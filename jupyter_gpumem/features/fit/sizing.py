@@ -8,33 +8,37 @@ from collections.abc import Callable
 from ...frameworks.capabilities.replaying import Trial
 
 _LARGEST = 1 << 30
+_STRIDE = 0.98
 
 
-def largest(fits: Callable[[int], bool], start: int, most: int = _LARGEST) -> int:
-    """By bisection, or 0 if not even 1 fits."""
-    low, high = 0, min(start, most)
-    while fits(high):
-        if high == most:
-            return most
-        low, high = high, min(2 * high, most)
+def _bisect(holds: Callable[[int], bool], start: int) -> int:
+    """The largest batch for which it holds, or 0."""
+    low, high = 0, start
+    while high < _LARGEST and holds(high):
+        low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
+        low, high = (middle, high) if holds(middle) else (low, middle)
     return low
 
 
+def _descend(holds: Callable[[int], bool], batch: int) -> int:
+    """With the allocator's holes, a batch can fail where a larger one fits."""
+    while batch and not holds(batch):
+        batch = math.floor(batch * _STRIDE)
+    return batch
+
+
 def maximum(trial: Trial, start: int) -> int:
-    while trial.refine(found := largest(lambda batch: trial.usage(batch).fits, start)):
-        start = found
-    return found
+    while trial.refine(bound := _bisect(lambda b: trial.peak(b) <= trial.available, start)):
+        start = bound
+    return _descend(trial.fits, bound)
 
 
 def recommended(trial: Trial, most: int) -> int:
     """It leaves the trial's margin, and fits also with less room and in other layouts."""
     wanted = math.ceil(most * (1 - trial.margin))
-    if wanted <= 1:
-        return wanted
-    return max(1, largest(lambda batch: trial.usage(batch, carefully=True).fits, wanted, wanted))
+    return _descend(lambda batch: trial.fits(batch, carefully=True), wanted) or min(most, 1)
 
 
 def split(batch: int, most: int) -> tuple[int, int]:

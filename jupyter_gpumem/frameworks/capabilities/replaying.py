@@ -19,13 +19,6 @@ class StackFrame(NamedTuple):
     namespace: Mapping[str, Any]  # its globals
 
 
-class Usage(NamedTuple):
-    """A replay's answer for one batch size."""
-
-    fits: bool
-    peak: int  # of all that the framework has in use on the GPU
-
-
 class Trial(ABC):
     """A step with some changes made to it, on the GPU as it is now."""
 
@@ -36,7 +29,11 @@ class Trial(ABC):
     margin: float  # the share of the largest batch that is left unused
 
     @abstractmethod
-    def usage(self, batch: int, *, carefully: bool = False) -> Usage:
+    def peak(self, batch: int) -> int:
+        """Of all that the framework would have in use on the GPU."""
+
+    @abstractmethod
+    def fits(self, batch: int, *, carefully: bool = False) -> bool:
         """`carefully` leaves room for what a card may add, and tries other layouts."""
 
     @abstractmethod

@@ -135,6 +135,9 @@ class Recorder(_dispatch.TorchDispatchMode):  # type: ignore[misc]
         for each in made:
             self._follow(each, scratch.kept_behind(name, args))
         if made and made[0].fake_device.type == "cuda":
+            is_backward = torch._C._current_graph_task_id() != -1
+            if name in scratch.MATRICES and is_backward not in self.trace.workspaces:
+                self.trace.workspaces[is_backward] = self._allocate(0)
             pieces = [(self._allocate(size), curve) for size, curve in scratch.during(name, args)]
             self.trace.curves.update((n, curve) for n, curve in pieces if curve)
             self.trace.passes[-1] += (~n for n, _ in pieces)

@@ -16,7 +16,7 @@ from ....core.blueprint import Blueprint
 from ....core.messages import Role
 from ....core.sizes import MIB, format_bytes
 from ....core.stand_ins import CannotReplayError
-from ...capabilities.replaying import Change, Trial, Usage
+from ...capabilities.replaying import Change, Trial
 from . import fakes, specs, strays
 from .allocator import Allocator, Sum
 from .real import Rehearsal
@@ -24,7 +24,7 @@ from .specs import Spec, torch
 from .traces import Trace
 
 _LAZY_KERNELS = 256 * MIB  # a card loads them as they are first used
-_SPARE = 32 * MIB
+_SPARE, _LARGER = 32 * MIB, 1.04
 _CUDNN = re.compile("convolution|rnn|lstm|gru")
 _UNMODELLED = re.compile("cudaMallocAsync|max_split_size_mb|roundup_power2|max_non_split")
 
@@ -94,6 +94,7 @@ class Run:
             self._count_roles()
         wanted = (3 if self.is_real else 2) if self._step.passes is None else 5
         if self._done >= wanted and not (self.is_real and self._step.passes):
+            self._finish()  # before the frames let go of what they hold
             raise _Enough
 
     def _count_roles(self) -> None:
@@ -129,8 +130,11 @@ class Run:
             stack.enter_context(contextlib.nullcontext() if self.is_real else fakes.Reads())
             with contextlib.suppress(_Enough):
                 self._step.run(state, self)
-            if not self.is_real:
-                self._tensors.trace.finish()
+                self._finish()
+
+    def _finish(self) -> None:
+        if not self.is_real:
+            self._tensors.trace.finish()
 
     def _prepare(self) -> None:
         for optimizer in self.optimizers:
@@ -252,6 +256,8 @@ class Replay(Trial):
             strays.follow(recorder.fakes)
         if reason:
             raise CannotReplayError(reason)
+        for is_backward, n in trace.workspaces.items():
+            trace.sizes[n] = _workspaces(self._segments)[is_backward]
         self.roles = +run.roles
         self.assumed = sorted({*self.assumed, *recorder.assumed})
         if any(map(_CUDNN.search, recorder.operations)):  # whose workspaces are not seen
@@ -275,24 +281,29 @@ class Replay(Trial):
             self._traces.append(self._trace(batch))
         return is_beyond
 
-    def usage(self, batch: int, *, carefully: bool = False) -> Usage:
-        trace, capacity = self._at(batch), self.available - _workspaces(self._segments)
+    def peak(self, batch: int) -> int:
         total = Sum(self._segments, 1 << 62)
-        trace.run(total, self._released)
-        if carefully:
-            capacity = min(
-                capacity - _SPARE, capacity + self._on_gpu - self.available - _LAZY_KERNELS
-            )
-        fits = total.peak <= capacity and all(
-            trace.run(self._model(self._segments, capacity, rising=rising), self._released)
-            for rising in (True, False)[: 1 + carefully]
+        self._at(batch).run(total, self._released)
+        return total.peak
+
+    def fits(self, batch: int, *, carefully: bool = False) -> bool:
+        trace = self._at(batch)
+        tries = [(trace, self.available, True)]
+        if carefully:  # where the holes lie turns on small things
+            less = min(self.available - _SPARE, self._on_gpu - _LAZY_KERNELS)
+            tries += [(trace, less, True), (trace, less, False)]
+            low, high = self._traces[0], self._traces[-1]
+            if low.passes == high.passes:
+                tries.append((low.between(high, batch * _LARGER), self.available, False))
+        return all(
+            each.run(self._model(self._segments, capacity, rising=rising), self._released)
+            for each, capacity, rising in tries
         )
-        return Usage(fits, total.peak)
 
 
-def _workspaces(segments: list[Any]) -> int:
-    """What cuBLAS has yet to take, for the forward and the backward thread."""
+def _workspaces(segments: list[Any]) -> dict[bool, int]:
+    """What cuBLAS has yet to take, by whether it is for the backward thread. It never goes."""
     size = 32 * MIB if torch.cuda.get_device_capability()[0] >= 9 else 8 * MIB + MIB // 8
     blocks = (block for each in segments for block in each["blocks"])
     there = sum(b["state"] != "inactive" and b["requested_size"] == size for b in blocks)
-    return max(0, 2 - there) * size
+    return {False: size * (there < 1), True: size * (there < 2)}

@@ -12,7 +12,7 @@ from .specs import torch
 _COPY_STRIDED = {"_softmax", "_log_softmax", "_softmax_backward_data", "native_layer_norm"}
 _COPY_STRIDED |= {"_log_softmax_backward_data", "native_layer_norm_backward", "nll_loss_forward"}
 _COPY_STRIDED |= {"convolution", "convolution_backward", "embedding_dense_backward"}
-_MATRICES = {"mm", "bmm", "addmm", "baddbmm"}
+MATRICES = {"mm", "bmm", "addmm", "baddbmm"}
 _UNREDUCED = {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"}
 
 
@@ -34,7 +34,7 @@ def during(name: str, arguments: Sequence[Any]) -> Iterator[Scratch]:
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     if name in _COPY_STRIDED:
         yield from (Scratch(_bytes(each)) for each in tensors if not _is_dense(each))
-    elif name in _MATRICES:
+    elif name in MATRICES:
         yield from (Scratch(_bytes(each)) for each in tensors[-2:] if not _suits_blas(each))
     if name == "sum" and len(arguments) > 1 and arguments[1] and tensors[0].dim() > 1:
         shape = tensors[0].shape
@@ -44,14 +44,14 @@ def during(name: str, arguments: Sequence[Any]) -> Iterator[Scratch]:
             columns = math.prod(size for dim, size in enumerate(shape) if dim not in dims)
             if 0 in dims:
                 yield Scratch(rows, functools.partial(_partial_sums, columns))
-    elif name == "_softmax_backward_data":
+    elif name in ("_softmax_backward_data", "embedding_dense_backward"):
         yield Scratch(_bytes(tensors[0]))
     elif name == "binary_cross_entropy_with_logits":
         yield from [Scratch(_bytes(tensors[0]))] * 3
     elif name in _UNREDUCED:
         yield Scratch(_bytes(tensors[0]))
     elif name.endswith("attention_backward"):  # the query's gradient is added up in float32
-        yield Scratch(tensors[1].numel() * 4)
+        yield Scratch(tensors[1].numel() * 4 + _bytes(tensors[0]))
         yield from (Scratch(_bytes(each)) for each in tensors[:1] if each.stride(-1) != 1)
     elif name.startswith("convolution"):  # one sample, unfolded
         given, weight = tensors[1:3] if name.endswith("backward") else tensors[:2]

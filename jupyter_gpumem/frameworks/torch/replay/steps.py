@@ -164,7 +164,8 @@ class Given(TorchStep):
 
 def _takes_a_target(loss: Any) -> bool:
     function = loss.forward if isinstance(loss, torch.nn.Module) else loss
-    parameters = inspect.signature(function).parameters.values() if loss else ()
+    is_readable = loss is not None and not inspect.isbuiltin(function)
+    parameters = inspect.signature(function).parameters.values() if is_readable else ()
     return sum(each.default is each.empty for each in parameters) > 1
 
 

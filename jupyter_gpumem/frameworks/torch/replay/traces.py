@@ -9,26 +9,27 @@ from dataclasses import dataclass, field, replace
 
 from .allocator import Allocator, Block
 
-_REPEATS, _MOST_REPEATS = 4, 32
+_REPEATS, _MOST_REPEATS = 4, 64
 
 
 @dataclass
 class Trace:
     """An event n allocates `sizes[n]`, and the event ~n frees it."""
 
-    batch: int
+    batch: float
     sizes: list[int] = field(default_factory=list)
     passes: list[list[int]] = field(default_factory=lambda: [[]])
     existing: dict[int, int] = field(default_factory=dict)  # the addresses of what is on the GPU
     # For scratch memory that is not linear in the batch: from its linear measure to its bytes.
     curves: dict[int, Callable[[int], int]] = field(default_factory=dict)
+    workspaces: dict[bool, int] = field(default_factory=dict)  # by whether it is for backward
     remaining: int | None = None  # passes to come, each of which grows as the last one did
 
     def finish(self) -> None:
-        """The order of frees between two allocations varies, and has no effect."""
+        """Later events are left out. The order of frees between two allocations varies, and has no effect."""
         self.passes = [list(_sorting_frees(each)) for each in self.passes if each]
 
-    def between(self, other: Trace, batch: int) -> Trace:
+    def between(self, other: Trace, batch: float) -> Trace:
         """Each size on the line through two traces that have the same passes."""
         share = (batch - self.batch) / (other.batch - self.batch)
         sizes = [max(0, math.ceil(a + (b - a) * share)) for a, b in zip(self.sizes, other.sizes)]
@@ -44,6 +45,8 @@ class Trace:
         """Whether it fits, with its last pass repeated."""
         for address in allocator.at_start.keys() & released:
             allocator.free(allocator.at_start.pop(address))
+        if released:  # by `free`
+            allocator.empty_cache()
         allocator.peak = allocator.allocated
         blocks: dict[int, Block] = {}
         for n, size in self._events():

@@ -120,13 +120,13 @@ class Trainer(TorchStep):
 class Generation(TorchStep):
     trains = False
 
-    def __init__(
-        self, call: StackFrame, inside: StackFrame, is_users: IsUsers, seconds: float
-    ) -> None:
+    def __init__(self, frames: Sequence[StackFrame], is_users: IsUsers, seconds: float) -> None:
+        call = frames[0]
         model, *given = call.names["args"]
         options = {name: v for name, v in call.names["kwargs"].items() if name != "streamer"}
         super().__init__(model, (given, options), is_users, seconds)
-        settings = inside.names.get("generation_config") or model.generation_config
+        resolved = (frame.names.get("generation_config") for frame in frames)
+        settings = next(filter(None, resolved), model.generation_config)
         prompts = [each.shape[-1] for each in specs.specs_in(self.inputs) if len(each.shape) == 2]
         start = 1 if model.config.is_encoder_decoder or not prompts else prompts[0]
         self.passes = max(1, settings.max_new_tokens or (settings.max_length or 20) - start)
@@ -205,10 +205,11 @@ def _optimizers(value: Any) -> list[Any]:
 
 
 def failed(frames: Sequence[StackFrame], is_users: IsUsers, seconds: float) -> TorchStep | None:
-    for call, inside in zip(frames, frames[1:]):
-        is_generating = inside.code.co_name == "generate" and "args" in call.names
-        if is_generating and is_a(inside.names.get("self"), "transformers", "GenerationMixin"):
-            return Generation(call, inside, is_users, seconds)
+    for depth, (call, inside) in enumerate(zip(frames, frames[1:])):
+        # Its decorator still has the arguments as they were given.
+        given = call.names.get("args") if inside.code.co_name == "generate" else None
+        if type(given) is tuple and given and is_a(given[0], "transformers", "GenerationMixin"):
+            return Generation(frames[depth:], is_users, seconds)
     own = [f for f in frames if is_a(f.names.get("self"), "transformers", "Trainer")]
     if loops := [f for f in own if "inputs" in f.names]:
         evaluating = [f for f in loops if f.code.co_name in ("evaluation_loop", "prediction_step")]

@@ -1,0 +1,268 @@
+"""`fit` in real kernels: what it recommends runs, and it says where it cannot tell."""
+
+import re
+
+import pytest
+
+from scripts.environments import torch_releases
+from tests.fit import later_workloads, workloads
+from tests.fit.trying import Bench
+from tests.fit.workloads import CNN, GPT2, LANGUAGE, LIGHTNING, LOOP, MLP, PRELUDE, STEP
+from tests.support import GIB, MIB, ROOT
+
+pytestmark = pytest.mark.frameworks
+BY_NAME = {each.name: each for each in (*workloads.WORKLOADS, *later_workloads.WORKLOADS)}
+X = "torch.empty({}, 128, 1024, device='cuda')"
+TRAIN = (
+    f"for _ in range(3):\n    x = {X}\n    model(x).sum().backward(); opt.step(); opt.zero_grad()"
+)
+
+
+@pytest.fixture
+def kernel(machine, start_kernel, python_with):
+    kernel = start_kernel(machine, python_with("torch"))
+    kernel.run(PRELUDE)
+    return kernel
+
+
+def fit(kernel, arguments=""):
+    return kernel.value(f"__import__('dataclasses').asdict(gm.fit({arguments}))")
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, name) for release in torch_releases() for name in ("scaler-and-accumulation", "cnn")]
+    + [("torch", name) for name in ("language-model", "trainer-lora", "lightning", "generate")],
+)
+def test_the_recommendation_runs_and_is_near_the_maximum(
+    make_machine, start_kernel, python_with, release, name
+):
+    workload = BY_NAME[name]
+    bench = Bench(start_kernel(make_machine(mib=workload.mib), python_with(release)), workload)
+    assert not bench.runs(workload.start)
+    answer = bench.fit()
+    assert (answer["setting"], answer["checked"]) == (workload.setting, False)
+    assert "should fit" in answer["message"]
+    bench.prepare(answer)
+    assert bench.runs(answer["batch"])
+    assert not bench.runs_afresh(int(answer["batch"] / workload.least) + 1)
+
+
+@pytest.mark.parametrize("release", torch_releases())
+def test_the_model_of_the_allocator_agrees_with_the_real_one(make_machine, python_with, release):
+    machine = make_machine(mib=2048)
+    command = [python_with(release), "-m", "tests.fit.allocator_check", "12"]
+    done = machine.run(command, cwd=ROOT)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert int(done.stdout) > 20  # so many requests failed in both
+
+
+def test_after_the_traceback_and_its_local_model_have_gone(kernel):
+    body = f"{MLP}\n{TRAIN.format('rows')}".replace("\n", "\n    ")
+    kernel.run(f"def train(rows):\n    {body}")
+    assert "`%gpumem fit` says" in kernel.run("train(3000)", fails=True).text
+    assert "--keep" in fit(kernel)["notes"][-1]
+    kernel.run("%gpumem free")
+    assert kernel.value("torch.cuda.memory_allocated()") < 20 * MIB
+    answer = fit(kernel)
+    assert answer["setting"] == "rows"
+    kernel.run(f"train({answer['batch']})")
+    kernel.run(f"train({int(answer['batch'] * 1.25)})", fails=True)
+
+
+def test_before_any_run_with_the_model_anywhere_and_within_the_room(machine, kernel):
+    given = (
+        "net, (torch.zeros(8, 128, 1024),) * 2, torch.optim.Adam(net.parameters()), nn.MSELoss()"
+    )
+    batches = []
+    for device in ("cpu", "meta", "cuda"):
+        kernel.run(f"with torch.device('{device}'): net = mlp(12, 1024)")
+        batches.append(fit(kernel, given)["batch"])
+    assert 600 < min(batches) > 0.97 * max(batches)
+    assert "times your 8" in fit(kernel, given)["message"]
+    kernel.run("%gpumem limit 4GB")
+    limited = fit(kernel, given)
+    assert limited["available"] == pytest.approx(4 * GIB, rel=0.01)
+    assert limited["batch"] == pytest.approx(batches[0] * 0.53, rel=0.1)
+    machine.hold(5000)
+    assert fit(kernel, given)["batch"] < 0.65 * limited["batch"]
+    assert fit(kernel, "net, torch.zeros(8, 128, 1024)")["batch"] > limited["batch"]  # inference
+
+
+def test_a_trainer_before_it_has_run_and_its_options(kernel):
+    kernel.run(f"{GPT2.replace('Config()', 'Config(n_layer=3)')}\ntrainer = make(64, text)")
+    lines = kernel.run("%gpumem fit trainer").text.splitlines()
+    assert re.fullmatch(r"per_device_train_batch_size=\d+ should fit: .*, at 512 tokens.", lines[0])
+    assert re.fullmatch(r"  for your batch of 64: +8, with gradient_accumulation_steps=8", lines[1])
+    assert kernel.value("(trainer.optimizer, trainer.accelerator._dataloaders)") == (None, [])
+    options = {each["code"]: each["remedy"] for each in fit(kernel, "trainer")["options"]}
+    assert {"accumulation", "checkpointing", "sequence"} <= options.keys()
+    for code in options.keys() - {"sequence"}:
+        keywords = options[code].replace("per_device_train_batch_size=", "size=")
+        kernel.run(
+            f"del trainer; gm.free(); trainer = make(sample=text, {keywords}); trainer.train();"
+        )
+
+
+def test_a_lightning_module_before_a_run_and_its_trainer_after_one(kernel):
+    kernel.run(LIGHTNING)
+    before = fit(kernel, "model, [row.expand(4, -1, -1)] * 2")["batch"]
+    kernel.run("trainer = make(); trainer.fit(model, batches(100, row, row))")
+    assert fit(kernel, "trainer")["batch"] == pytest.approx(before, rel=0.03)
+
+
+def test_where_no_batch_fits_it_gives_the_need_by_role_and_what_would_work(kernel):
+    kernel.run("model = mlp(6, 8704).cuda(); opt = torch.optim.AdamW(model.parameters())")
+    loop = TRAIN.format(16).replace("128, 1024", "8704")
+    kernel.run(loop, fails=True)
+    answer = fit(kernel)
+    assert answer["batch"] == 0
+    assert answer["needed"] > answer["available"]
+    assert "weights 1.7 GiB, gradients 1.7 GiB, optimizer state 3.4 GiB" in answer["message"]
+    assert [each["code"] for each in answer["options"]] == ["optimizer"]
+    kernel.run("opt = torch.optim.AdamW(model.parameters(), fused=True); gm.free();")
+    kernel.run(loop)
+
+
+WATCHED = """
+import copy, logging, os, random, numpy, functools, threading
+log, seen, lock, calls = open("log.txt", "w"), [], threading.Lock(), 0
+logging.basicConfig(filename="logging.txt", level="INFO")
+@functools.lru_cache
+def table(size): return torch.ones(size, device="cuda")
+class Net(nn.Module):
+    count = 0
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm, self.steps = mlp(12, 1024), nn.BatchNorm1d(128), 0
+    def forward(self, x):
+        global calls
+        with lock: calls += 1; self.steps += 1; Net.count += 1
+        print("forward", file=log, flush=True); logging.info("forward"); print("forward")
+        noise[0] += random.random() + numpy.random.rand() + torch.rand(())
+        if interrupts and self.steps > interrupts: raise KeyboardInterrupt
+        return F.dropout(self.body(self.norm(x))) * table(1024)
+model, noise, interrupts = Net().cuda(), numpy.zeros(1, object), 0
+model.register_forward_hook(lambda *_: seen.append(1))
+for n, p in enumerate(model.parameters()): p.data.copy_(torch.full(p.shape, n + 0.5))
+opt = torch.optim.Adam(model.parameters()); schedule = torch.optim.lr_scheduler.StepLR(opt, 1)
+def train(rows):
+    for _ in range(2):
+        x = torch.empty(rows, 128, 1024, device="cuda")
+        opt.zero_grad(); model(x).sum().backward(); opt.step(); schedule.step()
+def state():
+    tensors = [*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())]
+    tensors += [t for each in opt.state.values() for t in each.values()]
+    return repr([
+        [t is not None and (t.data_ptr(), t._version, t.detach().reshape(-1)[:4].cpu().tolist())
+         for t in tensors],
+        calls, model.steps, Net.count, len(seen), float(noise[0]), table.cache_info(),
+        schedule.state_dict(), opt.param_groups[0]["lr"], torch.is_grad_enabled(),
+        hash(random.getstate()), numpy.random.get_state()[2], torch.get_rng_state().sum().item(),
+        torch.cuda.get_rng_state().tolist(), open("log.txt").read(), open("logging.txt").read(),
+        sorted(os.listdir()), sum(type(o).__name__ == "FakeTensor" for o in gc.get_objects())])
+"""
+
+
+@pytest.mark.parametrize("release", torch_releases())
+def test_it_changes_nothing_also_when_it_checks_or_is_interrupted(
+    machine, start_kernel, python_with, release
+):
+    kernel = start_kernel(machine, python_with(release))
+    kernel.run(PRELUDE + WATCHED)
+    kernel.run("train(4)")
+    kernel.run("train(4000)", fails=True)
+    before = kernel.value("state()")
+    text = kernel.run("%gpumem fit").text
+    assert "should fit" in text
+    assert "forward" not in text
+    assert kernel.value("state()") == before
+    checked = fit(kernel, "check=True")
+    assert checked["checked"]
+    assert re.match(r"rows=\d+ fits: ", checked["message"])
+    assert kernel.value("state()") == before
+    kernel.run("interrupts = model.steps + 1")
+    cell = kernel.run("gm.fit(model, torch.zeros(4, 128, 1024), opt, torch.sum)", fails=True)
+    assert cell.error.startswith("KeyboardInterrupt")
+    kernel.run(
+        "interrupts = 0; import sys; sys.last_traceback = sys.last_value = None; gc.collect()"
+    )
+    assert kernel.value("state()") == before
+    kernel.run(f"train({checked['batch']})")
+
+
+def test_a_check_lowers_a_batch_that_the_replay_overrates(kernel):
+    hidden = "if type(x) is torch.Tensor: spare = x.new_empty(5, *x.shape)"  # only on real tensors
+    kernel.run(
+        f"class Net(nn.Sequential):\n  def forward(self, x):\n    {hidden}\n"
+        "    return super().forward(x)"
+    )
+    kernel.run(
+        "net = Net(*mlp(12, 1024)).cuda(); given = net, torch.zeros(4, 128, 1024), None, torch.sum"
+    )
+    assert 0 < fit(kernel, "*given, check=True")["batch"] < 0.81 * fit(kernel, "*given")["batch"]
+
+
+REFUSED = {
+    "x[: int(x.sum())]": "reads an integer",
+    "x * x.cpu().numpy().mean()": "reads a computed tensor's values",
+    "[torch.save(x, 'kept.pt'), x][1]": "writes a file",
+    "[open('kept.pt', 'w'), x][1]": "writes a file",
+    "[__import__('os').environ.update(A='1'), x][1]": "changes the environment",
+    "x * next(stream)": "uses a generator",
+}
+
+
+def test_it_refuses_what_it_cannot_model(machine, kernel):
+    def refusal(line):
+        return kernel.run(line, fails=True).error
+
+    assert "no step has run out of memory yet" in refusal("%gpumem fit")
+    assert "there is no variable 'nothing'" in refusal("%gpumem fit nothing")
+    assert "PyTorch only" in refusal("gm.fit(object(), 1)")
+    kernel.run(f"{MLP}; stream = (1 for _ in range(9)); open('kept.pt', 'w').write('kept')")
+    assert "needs a batch" in refusal("%gpumem fit model")
+    assert "no loss" in refusal("gm.fit(model, torch.zeros(4, 1024), opt)")
+    for code, reason in REFUSED.items():
+        kernel.run(f"class Odd(nn.Module):\n    def forward(self, x): return {code}")
+        assert reason in refusal("gm.fit(Odd(), torch.zeros(4, 8))")
+    assert (machine.folder / "kept.pt").read_text() == "kept"
+    assert "compiled" in refusal("gm.fit(torch.compile(model), torch.zeros(4, 1024))")
+
+    pile = f"kept = []\nfor _ in range(99): kept.append(model({X.format(100)}).sum())"
+    assert "%gpumem fit" not in kernel.run(pile, fails=True).text
+    assert "no batch size helps" in refusal("%gpumem fit")
+    kernel.run("del kept; gm.free()")
+    kernel.run("def hook(module, x):\n    if type(x[0]) is torch.Tensor: x[0].repeat(999, 1, 1)")
+    kernel.run(f"model.register_forward_pre_hook(hook)\n{TRAIN.format(40)}", fails=True)
+    assert "does not run out of memory as it did" in refusal("%gpumem fit")
+
+
+def test_other_frameworks_get_a_plain_answer(machine, start_kernel, python_with):
+    kernel = start_kernel(machine, python_with("jax"), env=machine.env(empty_math=True))
+    kernel.run("%load_ext jupyter_gpumem\nimport jax, numpy")
+    kernel.run("jax.device_put(numpy.zeros(9 << 30, 'uint8')).block_until_ready()", fails=True)
+    assert "PyTorch only" in kernel.run("%gpumem fit", fails=True).error
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        workloads.Workload(name="transformer", setup=LANGUAGE.format(""), run=LOOP + STEP, start=0),
+        workloads.Workload(
+            name="convolutions", setup=CNN, run=BY_NAME["cnn"].run, start=0, least=0.7
+        ),
+    ],
+    ids=lambda each: each.name,
+)
+def test_on_a_card(gpu, start_kernel, python_with, record_property, workload):
+    """The short form of the benchmark, within a limit so that it suits any card."""
+    bench = Bench(start_kernel(gpu, python_with("torch")), workload, first="gm.limit('4GB')")
+    assert not bench.runs(200)
+    answer = bench.fit()
+    bench.prepare(answer)
+    runs = bench.runs(answer["batch"])
+    most = bench.true_maximum(answer["batch"] if runs else 0, 200)
+    record_property("fit", f"fit, {workload.name}: {answer['batch']} of a true {most}")
+    assert runs
+    assert answer["batch"] >= workload.least * most
