@@ -190,6 +190,10 @@ class Session:
         )
 
     @property
+    def frameworks(self) -> list[Framework]:
+        return self._shared.frameworks
+
+    @property
     def latest_failure(self) -> Facts | None:
         return self._failures.latest
 

@@ -1,7 +1,10 @@
 """Help, completion, and taking what people type, in a real kernel."""
 
+import importlib.metadata
 import os
+import re
 import signal
+import sys
 
 import pytest
 
@@ -34,6 +37,10 @@ def test_tab_and_help_work_at_each_level(kernel):
         "%gpumem why model.h": "%gpumem why model.head",
     }.items():
         assert expected in completed(typed)
+    assert completed("%gpumem kill --s") == {"%gpumem kill --strays"}
+    assert "%gpumem and" not in completed("%gpumem ")
+    assert "import os" in completed("import o")
+    assert kernel.run("%gpumem wait").text.startswith("%gpumem wait ")
 
     for word in ("help", "--help", "-h"):
         overview = kernel.run(f"%gpumem {word}").text
@@ -54,6 +61,7 @@ def test_what_people_type_is_taken_or_corrected(machine, kernel):
         "stop 4711": "did you mean %gpumem kill 4711?",
         "stop strays": "did you mean %gpumem kill --strays?",
         "kill strays": "did you mean %gpumem kill --strays?",
+        "status": "plain %gpumem shows",
         "free all": "did you mean %gpumem free --all?",
         "kill -9 4711": "did you mean %gpumem kill 4711?",
         "limit 8MB": "too small to hold anything",
@@ -68,3 +76,16 @@ def test_an_interrupt_at_a_question_is_a_no(machine, kernel):
     os.kill(kernel.pid, signal.SIGINT)
     assert kernel.client.get_shell_msg(timeout=60)["content"]["status"] == "ok"
     assert job.poll() is None
+
+
+def test_tab_works_before_the_first_use(machine, start_server):
+    server = start_server(machine)
+    kernel = server.open("a.ipynb")
+    reply = kernel.client.complete("%gpumem wh", reply=True, timeout=60)["content"]
+    assert reply["matches"] == ["why"]
+
+
+def test_the_terminal_command_needs_nothing_but_the_package(machine):
+    assert "GPU 0" in machine.run([sys.executable, "-m", "jupyter_gpumem"], check=True).stdout
+    needs = importlib.metadata.requires("jupyter_gpumem")
+    assert [each for each in needs if re.match("jupyter.core", each) and "extra" not in each]

@@ -39,7 +39,8 @@ def _bar(share: float | None) -> str:
     if share is None:
         return ""
     return (
-        '<div style="width:100px;margin-top:4px;background:var(--jp-layout-color2,#eee)">'
+        '<div style="max-width:100px;min-width:24px;margin-top:4px;'
+        'background:var(--jp-layout-color2,#eee)">'
         f'<div style="height:8px;width:{max(1, min(100, round(share * 100)))}%;'
         'background:var(--jp-brand-color1,#1976d2)"></div></div>'
     )
@@ -60,17 +61,19 @@ def _stack(segments: Mapping[str, int]) -> str:
 def _row(row: Row) -> str:
     name = f"<b>{_text(row.name)}</b>" if row.current else _text(row.name)
     details = "<br>".join(_text(line) for line in (row.details, *row.remarks) if line)
-    if row.code:
-        code = "\n".join(escape(printable(line)) for line in row.code)
-        details += (
-            f'<pre style="margin:2px 0;padding:0;white-space:pre-wrap;user-select:all">{code}</pre>'
-        )
+    lines = "\n".join(escape(printable(line)) for line in row.code)
+    # In a row of their own, the lines to paste have the whole width.
+    code = (
+        f'<tr style="background:none"><td colspan="4" style="{_CELL};padding:0 0 4px 24px">'
+        f'<pre style="margin:0;padding:0;white-space:pre-wrap;user-select:all">{lines}</pre>'
+        "</td></tr>"
+    )
     return (
         '<tr style="background:none">'
-        f'<td style="{_CELL};padding-left:12px;min-width:14em">{name}</td>'
+        f'<td style="{_CELL};padding-left:12px;width:14em;overflow-wrap:anywhere">{name}</td>'
         f'<td style="{_CELL};text-align:right;white-space:nowrap">{_text(row.amount)}</td>'
-        f'<td style="{_CELL}">{_bar(row.share)}</td>'
-        f'<td style="{_CELL};{_QUIET}">{details}</td></tr>'
+        f'<td style="{_CELL};width:{15 * (row.share is not None)}%">{_bar(row.share)}</td>'
+        f'<td style="{_CELL};{_QUIET}">{details}</td></tr>{code * bool(lines)}'
     )
 
 

@@ -254,6 +254,7 @@ class Facts(TypedDict):
     cap_is_ours: bool
     uncap: str  # the line that lifts a cap which is not ours
     repeated: bool  # the failure before it had the same need and the same room
+    cell_id: str | None
     can_fit: bool  # `fit` has the step
     call: Call
     entries: list[Entry]

@@ -20,7 +20,8 @@ class Lines:
         self._inputs = shell.history_manager.input_hist_raw
 
     def of(self, stack: Stack) -> str | None:
-        """The innermost line that is in a cell, counted as the editor does."""
+        """The innermost line that is in a cell and the outermost, counted as the editor does."""
+        found: list[tuple[int, int]] = []
         timed = 0  # %%time runs the cell's body as a file of its own
         for file, line in stack:
             if file.startswith("<timed "):
@@ -30,8 +31,10 @@ class Lines:
                 line += _blank_lines(text)
                 if timed and text.lstrip().startswith("%%"):
                     line += _blank_lines(text.lstrip().partition("\n")[2]) + timed
-                return f"In[{count}]:{line}"
-        return None
+                is_the_magic = text.lstrip().startswith("%%") and line == _blank_lines(text) + 1
+                found += [] if found and is_the_magic else [(count, line)]
+        places = dict.fromkeys(f"In[{count}]:{line}" for count, line in found[:1] + found[-1:])
+        return " via ".join(places) or None
 
     def split(self, blocks: Iterable[tuple[int, Stack]]) -> list[tuple[str | None, int]]:
         """The bytes of each line, largest first."""

@@ -103,8 +103,8 @@ class Meter:
                 notes.append(f"{framework.title} could not empty its cache: {reason}")
             if (stranded := framework.stranded(device)) >= _WORTH_MENTIONING:
                 notes.append(
-                    f"{format_bytes(stranded)} of {framework.title}'s cache lies between live "
-                    f"tensors. {framework.title} can reuse it, but cannot give it back."
+                    f"{format_bytes(stranded)} of {framework.title}'s cache stays, since it shares "
+                    "blocks with tensors in use. This notebook can reuse it, and others cannot."
                 )
         return notes
 

@@ -32,9 +32,9 @@ class Origins:
                 self._stacks.update(framework.tracer.stacks(dict(largest)))
 
     def of(self, keys: Collection[Key]) -> str | None:
-        """The line that made most of these blocks."""
+        """The line that made most of those of these blocks that have one."""
         found = (self._stacks[key] for key in keys if key in self._stacks) if self._stacks else ()
-        return next((origin for origin, _ in self._lines.split(found)), None)
+        return next((origin for origin, _ in self._lines.split(found) if origin), None)
 
     def of_the_rest(self, ordinal: int, named: Collection[Key]) -> list[tuple[str | None, int]]:
         rest = (

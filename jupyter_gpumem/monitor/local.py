@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 from ..core.messages import Gpu, Result, Status
+from ..frameworks.base import Framework
 
 if TYPE_CHECKING:
     from .monitor import Monitor
@@ -14,6 +15,8 @@ class Local(Protocol):
     def monitor(self) -> Monitor: ...
 
     def status(self) -> Status: ...
+
+    def frameworks(self) -> list[Framework]: ...
 
     def read_gpus(self, *, thorough: bool = True) -> list[Gpu]: ...
 

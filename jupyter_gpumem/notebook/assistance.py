@@ -14,7 +14,13 @@ from ..memory import paths, retained
 HELP = ("help", "--help", "-h")
 
 # These two show the snapshot, which belongs to no feature.
-BARE = Command("", "who holds GPU memory", (ON,), local=lambda own: own.snapshot(thorough=True))
+BARE = Command(
+    "",
+    "who holds GPU memory",
+    (ON,),
+    local=lambda own: own.snapshot(thorough=True),
+    synonyms=("status", "list", "info", "show", "ls"),
+)
 _WATCH = Command(
     "watch",
     "who holds GPU memory, live and with buttons",
@@ -49,11 +55,16 @@ def _completes(command: Command) -> set[str | None]:
 def asks_for_help(command: Command, words: list[str]) -> bool:
     """Where a command takes a variable, `help` may be the name of one."""
     is_help = words == ["help"] and "variables" not in _completes(command)
+    is_help |= not words and any(
+        isinstance(a, Value) and a.required and not command.run for a in command.arguments
+    )
     return is_help or "--help" in words or "-h" in words
 
 
 def unknown(line: str, word: str) -> str:
     line, word = line[:200], word[:200]
+    if word in BARE.synonyms:
+        return f"there is no subcommand {word!r}; plain %gpumem shows who holds GPU memory"
     for command in subcommands().values():
         if word in command.synonyms:
             meant = f"{command.name} {line.removeprefix(word).strip()}".strip()
@@ -75,9 +86,8 @@ def corrected(line: str) -> str | None:
     return " ".join([name, *meant]) if meant != words else None
 
 
-def complete(shell: Any, event: Any) -> list[str]:
-    """IPython's hook. It keeps those that begin with the word at the cursor."""
-    text = event.text_until_cursor
+def complete(shell: Any, text: str) -> list[str]:
+    """The words that can stand at the end of a line."""
     words = text.split()[1 : None if text.endswith(" ") else -1]
     if not words or words == ["help"]:
         return [*subcommands(), *(() if words else ("help", "--on"))]
@@ -96,7 +106,7 @@ def complete(shell: Any, event: Any) -> list[str]:
 
         found += (str(gpu["index"]) for gpu in local.read_gpus(thorough=False))
     if "variables" in _completes(command):
-        owner = event.symbol.rpartition(".")[0]
+        owner = text.rpartition(" ")[2].rpartition(".")[0]
         if owner and (place := paths.resolve(owner, variables)):
             return [owner + each for each in paths.Members().of(place.value) if each[0] == "."]
         found += (name for name in variables if not name.startswith("_"))

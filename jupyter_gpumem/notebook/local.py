@@ -10,6 +10,7 @@ from ..commands import COMMANDS
 from ..core import faults
 from ..core.messages import Cause, Gpu, Result, Status
 from ..features.diagnose.latest import Diagnoses
+from ..frameworks.base import Framework
 from ..machine.readings import Viewer
 from ..monitor.monitor import Monitor
 from ..monitor.text import Shown
@@ -24,6 +25,10 @@ def session() -> sessions.Session:
 
 def status() -> Status:
     return session().status()
+
+
+def frameworks() -> list[Framework]:
+    return session().frameworks
 
 
 def monitor() -> Monitor:

@@ -26,7 +26,7 @@ from .. import session
 from ..core import words
 from ..core.shell import CellResult
 from ..core.text import printable
-from . import assistance
+from . import assistance, completion
 
 _DEBUGS = r"(?m)^\s*%*debug\b"
 _LOOKS = r"(?m)^\s*%(tb|gpumem)\b|\blast_(traceback|value|exc)\b|\bpm\(\)"
@@ -81,7 +81,12 @@ class GpumemMagics(Magics):
         __tracebackhide__ = True
         shell = self.shell
         source = shell.transform_cell(cell)
-        name = shell.compile.cache(source, shell.execution_count, raw_code=cell)
+        # With a line for the magic, the numbers in a traceback or an origin are the editor's.
+        source = "\n" * (1 + cell[: len(cell) - len(cell.lstrip())].count("\n")) + source.lstrip(
+            "\n"
+        )
+        count = len(shell.history_manager.input_hist_raw) - 1
+        name = shell.compile.cache(source, count, raw_code=f"%%gpumem\n{cell}")
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         exec(shell.compile(tree, name, "exec"), shell.user_global_ns, shell.user_ns)
@@ -122,7 +127,7 @@ def load(shell: InteractiveShell) -> None:
     magics._session = session.current()[0]
     cells = magics._session.cells
     shell.register_magics(magics)
-    shell.set_hook("complete_command", assistance.complete, str_key="%gpumem")
+    completion.register(shell)
     cells.before.append(magics.free_traceback)
     cells.after.append(magics.explain)
 
@@ -135,7 +140,7 @@ def unload(shell: Any) -> None:
         cells.before.remove(magics.free_traceback)
         cells.after.remove(magics.explain)
         shell.configurables.remove(magics)
-        shell.strdispatchers["complete_command"].strs.pop("%gpumem", None)
+        completion.unregister(shell)
         shell.magics_manager.lazy_magics.pop("gpumem", None)
         for table in shell.magics_manager.magics.values():
             table.pop("gpumem", None)

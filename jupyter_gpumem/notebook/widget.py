@@ -16,7 +16,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from .. import policy
+from .. import PROTOCOL, policy
 from ..commands import COMMANDS
 from ..core import faults
 from ..core.messages import Answer, refused
@@ -60,11 +60,14 @@ class _Feed:
             self._wake.clear()
             if cells.busy:
                 self._wake.set()
-            with faults.contained("updating the widget"):
-                widgets = {widget for widget, _ in list(self._views) if widget.comm}
-                snapshot = _take_snapshot() if widgets else {}
-                for widget in widgets:
-                    widget._snapshot = snapshot
+            self.update()
+
+    def update(self) -> None:
+        with faults.contained("updating the widget"):
+            widgets = {widget for widget, _ in list(self._views) if widget.comm}
+            snapshot = _take_snapshot() if widgets else {}
+            for widget in widgets:
+                widget._snapshot = snapshot
 
 
 _feed = _Feed()
@@ -91,7 +94,9 @@ class Watch(anywidget.AnyWidget):
         snapshot = local.snapshot()
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         static = {"text/plain": repr(snapshot), "text/html": snapshot._repr_html_()}
-        return (static, {}) if _is_unattended() else (data | static | {MIME_TYPE: {}}, metadata)
+        own = next((each.id for each in snapshot.holders if each.current), None)
+        live = {MIME_TYPE: {"protocol": PROTOCOL, "holder": own}}
+        return (static, {}) if _is_unattended() else (data | static | live, metadata)
 
     def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
         action, body = request["action"], request.get("body", {})
@@ -106,6 +111,8 @@ class Watch(anywidget.AnyWidget):
         except (ValueError, RefusedError) as error:
             reply = refused(str(error))
         self.send({"id": request["id"], "reply": reply})
+        if action in COMMANDS and COMMANDS[action].changes:
+            _feed.update()  # for the other views
 
 
 def _is_unattended() -> bool:

@@ -80,6 +80,15 @@ class _Caller:
         finally:
             self.close()
 
+    def answer_if_waiting(self, work: Callable[[], object]) -> None:
+        """A caller that hangs up before its turn has withdrawn its request."""
+        self._connection.setblocking(False)
+        with contextlib.suppress(OSError):  # as when there is nothing to read
+            if self._connection.recv(1, socket.MSG_PEEK) == b"":
+                return self.close()
+        self._connection.settimeout(REQUEST_SECONDS)
+        return self.answer(work)
+
     def refuse(self, message: str) -> None:
         self.send(status="refused", message=message)
         self.close()
@@ -168,4 +177,4 @@ class Agent:
             return
         if cells.busy:
             caller.send(status="queued")
-        cells.submit(lambda: caller.answer(work))
+        cells.submit(lambda: caller.answer_if_waiting(work))

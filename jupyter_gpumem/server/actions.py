@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..core.command import Command
@@ -18,13 +19,17 @@ from .kernels import ManagedKernels
 _SILENT_SECONDS = 1.0  # a busy kernel's agent that says nothing for this long is behind a C call
 _RUNNING_SECONDS = 30.0
 _WAKE_SECONDS = 0.25  # an idle kernel that has not begun by then is waiting for a message
-_QUEUED = Answer(status="queued", message="Queued until the running cell ends.")
 
 
 class _Request(NamedTuple):
     arguments: Mapping[str, object]
     task: asyncio.Task[Answer]
     progress: asyncio.Future[agents.Progress]  # the agent's first word
+
+
+def _queued(commands: Iterable[str]) -> Answer:
+    names = ", ".join(each.capitalize() for each in commands)
+    return Answer(status="queued", message=f"Queued until the running cell ends: {names}.")
 
 
 def _together(answers: list[Answer]) -> Answer:
@@ -46,6 +51,7 @@ class Actions:
         self._latest: dict[tuple[str, str], _Request] = {}  # by holder and command
         self._batches: dict[str, dict[str, asyncio.Task[Answer]]] = {}  # the same, if queued
         self._deferred: dict[str, Answer] = {}
+        self._begun: weakref.WeakSet[asyncio.Task[Answer]] = weakref.WeakSet()
 
     def deferred(self, snapshot: Snapshot) -> dict[str, Answer]:
         """By holder, the state or outcome of its last queued action."""
@@ -78,7 +84,29 @@ class Actions:
             self._deferred.pop(holder.id, None)
         elif is_pressed:
             self._defer(holder, command.name, task)
-        return task.result() if task.done() else _QUEUED
+        if task.cancelled():
+            return refused(f"Cancelled: {command.name.capitalize()}.")
+        return task.result() if task.done() else self._waiting(holder.id, command.name)
+
+    def _waiting(self, holder_id: str, command: str) -> Answer:
+        batch = self._batches.get(holder_id, {})
+        if batch and self._begun.issuperset(batch.values()):
+            return Answer(status="queued", message=f"{command.capitalize()} is still running.")
+        return _queued(batch or [command])
+
+    def cancel(self, holder_id: str) -> Answer:
+        """Withdraw what waits for the running cell. The agent drops a request whose caller left."""
+        batch = self._batches.get(holder_id, {})
+        names = [name for name, task in batch.items() if task not in self._begun and task.cancel()]
+        if not names:
+            return refused("Nothing is waiting: it has already begun.")
+        for name in names:
+            del batch[name]
+        if not batch:
+            del self._batches[holder_id]
+            self._deferred.pop(holder_id, None)
+        message = f"Cancelled: {', '.join(each.capitalize() for each in names)}."
+        return Answer(status="done", message=message)
 
     def _request(
         self, holder: Holder, command: Command, arguments: Mapping[str, object]
@@ -91,6 +119,7 @@ class Actions:
                 progress.set_result(word)
             if word == "running":
                 waking.cancel()
+                self._begun.add(task)
 
         task = asyncio.create_task(self.complete(holder, command, arguments, on_progress))
         if command.name == "limit":
@@ -124,7 +153,7 @@ class Actions:
                 del self._batches[holder.id]
                 record(_together([each.result() for each in batch.values()]))
 
-        record(_QUEUED)
+        record(self._waiting(holder.id, command))
         task.add_done_callback(finish)
 
     async def complete(

@@ -46,6 +46,9 @@ try:
         package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(package)
     if getattr(package, "PROTOCOL", None) == protocol:
+        if package.__name__ == "jupyter_gpumem":
+            shell = sys.modules["IPython"].get_ipython()
+            importlib.import_module("jupyter_gpumem.notebook.completion").register(shell)
         session = importlib.import_module(package.__name__ + ".session")
         outcome = {"address": session.attach(*places, defaults, lasting)}
     else:  # only its public functions are known

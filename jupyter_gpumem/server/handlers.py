@@ -159,6 +159,15 @@ class EndedHandler(_Handler):
         self.finish(await serving.account(self.kernels, action, holder, before))
 
 
+class CancelHandler(_Handler):
+    @web.authenticated
+    async def post(self, holder_id: str) -> None:
+        await self.authorize("execute")
+        answer = self.panel.actions.cancel(holder_id)
+        self.set_status(200 if answer["status"] == "done" else 409)
+        self.finish(answer)
+
+
 class QueryHandler(_Handler):
     @web.authenticated
     async def get(self, holder_id: str, name: str) -> None:
@@ -190,6 +199,7 @@ def _route(*, changes: bool) -> str:
 ROUTES = [
     (r"/gpumem/snapshot", SnapshotHandler),
     (r"/gpumem/holders/([^/]+)/ended", EndedHandler),
+    (r"/gpumem/holders/([^/]+)/cancel", CancelHandler),
     (_route(changes=False), QueryHandler),
     (_route(changes=True), ChangeHandler),
     (r"/gpumem/.*", UnknownHandler),

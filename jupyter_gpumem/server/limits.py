@@ -29,8 +29,8 @@ class LastingLimits:
         self._set(kernel_id, limit)
 
         def settle(_: object) -> None:
-            if not outcome.cancelled() and outcome.result() is not agents.ENDED:
-                if outcome.result()["status"] == "refused":
+            if outcome.cancelled() or outcome.result() is not agents.ENDED:
+                if outcome.cancelled() or outcome.result()["status"] == "refused":
                     self._set(kernel_id, earlier)
                 self.confirm(kernel_id)
 

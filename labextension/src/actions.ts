@@ -8,14 +8,15 @@ export interface Host {
   isCurrent(holder: Holder): boolean;
   /** Restarts or shuts down this kernel through JupyterLab's session, if the page has it open. */
   sessionEnder?(holder: Holder, action: Ending): (() => Promise<void>) | undefined;
-  open?(path: string, cellId?: string): void;
+  open?: (path: string, cellId?: string, run?: boolean) => void;
 }
 
 /** Null for a command that changes nothing. */
 type Body = object | null;
 
 const WORKING: Answer = { status: 'working', message: 'Working…' };
-const QUEUED: Answer = { status: 'queued', message: 'Queued until the running cell ends.' };
+/** After the remedy for these, the user still has a line to change. */
+const IN_THE_CALL = ['too-large', 'accumulating', 'data'];
 const PATIENCE_MS = 1500;
 
 function refused(message: string): Answer {
@@ -48,6 +49,20 @@ export class Actions {
     return this.run(holder, 'park', { idle });
   }
 
+  canFit(holder: Holder): boolean {
+    return !!holder.failure?.can_fit && holder.actions.includes('fit');
+  }
+
+  fit(holder: Holder): Promise<Answer> {
+    return this.run(holder, 'fit', {});
+  }
+
+  /** Withdraw what the server has queued. */
+  async cancel(holder: Holder): Promise<void> {
+    this.store.answer(holder.id, await this.store.backend.act(holder.id, 'cancel'));
+    this.store.expireAfterNextCell(holder.id);
+  }
+
   choose(holder: Holder, { name, changes }: MenuCommand): Promise<Answer> {
     return this.run(holder, name, changes ? {} : null);
   }
@@ -68,6 +83,14 @@ export class Actions {
   async apply(holder: Holder, remedy: Remedy, what?: questions.Item): Promise<void> {
     for (const button of remedy.button ? [...remedy.button.first, remedy.button] : []) {
       if (!(await this.press(holder, { ...remedy, button }, what))) return;
+    }
+    // Where a neighbour has made the room, the row says so by itself.
+    const cause = holder.failure?.causes.find(each => each === remedy);
+    const [answer, rerun] = [this.store.answers.get(holder.id), holder.failure?.cell_id];
+    const isSettled = cause && !cause.button?.holder && !IN_THE_CALL.includes(cause.code);
+    if (isSettled && rerun && answer?.status === 'done') {
+      this.store.answer(holder.id, { ...answer, rerun });
+      this.store.expireAfterNextCell(holder.id);
     }
   }
 
@@ -207,13 +230,31 @@ export class Actions {
   }
 
   private async request(holder: Holder, action: Action, body: Body, show: (a: Answer) => void) {
-    // A server says that it has queued something. A busy kernel's comm just stays silent.
-    const timer = this.store.polls ? undefined : window.setTimeout(show, PATIENCE_MS, QUEUED);
     const { backend } = this.store;
-    const answer = await (body
-      ? backend.act(holder.id, action, body)
-      : backend.query(holder.id, action));
-    window.clearTimeout(timer);
-    return answer;
+    if (!this.store.polls) {
+      const obstacle = await this.untilTheKernelListens(action, show);
+      if (obstacle) return obstacle;
+    }
+    return body ? backend.act(holder.id, action, body) : backend.query(holder.id, action);
+  }
+
+  /** A busy kernel's comm stays silent. A request is held back meanwhile, so that it can be cancelled. */
+  private untilTheKernelListens(action: Action, show: (a: Answer) => void): Promise<Answer | null> {
+    return new Promise(resolve => {
+      const name = action.charAt(0).toUpperCase() + action.slice(1);
+      const finish = (answer: Answer | null): void => {
+        window.clearTimeout(timer);
+        resolve(answer);
+      };
+      const timer = window.setTimeout(show, PATIENCE_MS, {
+        status: 'queued',
+        message: `Queued until the running cell ends: ${name}.`,
+        cancel: () => finish(refused(`Cancelled: ${name}.`)),
+      });
+      this.store.backend.snapshot(false).then(
+        () => finish(null),
+        () => finish(refused('The kernel has not answered, so nothing was done.')),
+      );
+    });
   }
 }

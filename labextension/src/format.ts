@@ -59,15 +59,27 @@ export function fullness({ used, free }: Device): number | null {
   return used === null || free === null || used + free === 0 ? null : used / (used + free);
 }
 
-/** A remedy's button says what it does, and ends in an ellipsis if it asks first. */
-export function remedyLabel({ button, loses }: Remedy): string {
-  if (button?.command === 'limit') return `Limit to ${button.body.limit}`;
-  if (button?.command === 'park')
-    return `Park ${button.body.names?.length ? (button.body.names.length > 1 ? 'them' : button.body.names[0]) : 'it'}`;
-  if (button?.command === 'free') {
-    return button.body.names?.length || button.body.all ? 'Release…' : loses ? 'Free…' : 'Free';
+/** A long name with its middle left out. */
+export function shorten(name: string, most = 24): string {
+  return name.length > most ? `${name.slice(0, most - 10)}…${name.slice(-9)}` : name;
+}
+
+/** A remedy's button names what it acts on, and ends in an ellipsis if it asks first. */
+export function remedyLabel({ button, loses }: Remedy, target: Holder): string {
+  const holder = shorten(target.name);
+  const [first, ...more] = button?.body.names ?? [];
+  const names = first && shorten(first) + (more.length ? ` and ${more.length} more` : '');
+  switch (button?.command) {
+    case 'limit':
+      return `Raise the limit to ${button.body.limit}`;
+    case 'park':
+      return `Park ${names ?? holder}`;
+    case 'free':
+      if (names || button.body.all) return `Release ${names ?? 'the outputs'}…`;
+      return (button.holder ? `Free ${holder}` : 'Free') + (loses ? '…' : '');
+    default:
+      return `${button?.command === 'stop' ? 'Stop' : 'Restart'} ${holder}…`;
   }
-  return button?.command === 'stop' ? 'Stop it…' : 'Restart…';
 }
 
 /** The first few, and the rest as one. */

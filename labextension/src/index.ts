@@ -48,7 +48,7 @@ function activate(
     confirm,
     isCurrent: sessions.isCurrent,
     sessionEnder: sessions.sessionEnder,
-    open: (path, cellId) => void openAt(app, path, cellId),
+    open: (path, cellId, run) => void openAt(app, path, cellId, run),
   };
   const services = { store, host, actions: new Actions(store, host) };
 
@@ -65,7 +65,9 @@ function activate(
   const marks = new Marks(store);
   const alerts = new Alerts(services.actions, show);
   statusBar?.registerStatusItem(ID, { item, align: 'left', rank: 3 });
-  notebooks.widgetAdded.connect((_, panel) => renderWatchOutputs(panel.content.rendermime));
+  notebooks.widgetAdded.connect((_, panel) =>
+    renderWatchOutputs(panel.content.rendermime, host.open),
+  );
 
   void registry.load(ID).then(stored => {
     const settings = (): Settings => stored.composite as unknown as Settings;

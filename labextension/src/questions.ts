@@ -21,8 +21,9 @@ function describe(holder: Holder, { devices }: Snapshot): Item {
     .filter(device => holder.devices[device.uuid ?? '']?.source === 'unattributed')
     .reduce((sum, device) => sum + (device.unattributed ?? 0), 0);
   const memory = suspected ? `up to ${formatBytes(suspected)}` : formatBytes(holder.bytes);
+  const parked = holder.parked_bytes ? `, and ${formatBytes(holder.parked_bytes)} parked` : '';
   const pids = holder.pids.length ? `, ${formatPids(holder.pids)}` : '';
-  return { name: holder.path ?? holder.name, facts: `GPU memory: ${memory}${pids}` };
+  return { name: holder.path ?? holder.name, facts: `GPU memory: ${memory}${parked}${pids}` };
 }
 
 export function toDrop(holder: Holder, kept: NonNullable<Answer['kept']>): Question {
@@ -54,6 +55,7 @@ export function toEnd(holder: Holder, shown: Snapshot, action: Ending, advice: s
       holder.stray ?? holder.note ?? '',
       holder.state === 'busy' || holder.state === 'working' ? `It is ${holder.state}.` : '',
       holder.kind === 'kernel' ? 'All its variables will be lost.' : 'Unsaved work will be lost.',
+      holder.parked_bytes ? 'That includes the tensors that are parked in RAM.' : '',
       detached.length ? `What it has detached (${formatPids(detached)}) will remain.` : '',
       advice,
     ].filter(Boolean),

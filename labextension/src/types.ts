@@ -62,7 +62,7 @@ export interface Holder {
   /** It parks each time that it has been idle this long. */
   idle_park_seconds: number | null;
   /** Its out-of-memory error, until it runs another cell or is freed. */
-  failure?: { time: number; causes: Cause[] } | null;
+  failure?: Failure | null;
   /** A cell that keeps more on each run, until the memory falls again. */
   leak?: Leak | null;
   /** Its limit came too late for a framework, and would hold after a restart. */
@@ -70,6 +70,16 @@ export interface Holder {
   /** It differs after each cell. */
   changes?: number | null;
   deferred?: (Answer & { action: Action; time: number }) | null;
+}
+
+export interface Failure {
+  time: number;
+  cell_id: string | null;
+  causes: Cause[];
+  /** Whether `fit` can say which batch fits. */
+  can_fit: boolean;
+  /** Others have let go of enough since, so the causes no longer hold. */
+  has_room: boolean;
 }
 
 export interface Remedy {
@@ -196,4 +206,7 @@ export interface Answer {
   states?: { name: string; state: string; reason: string }[];
   in_effect?: boolean;
   warnings?: string[];
+  /** The view's own: the cell that a remedy has made room for, and how to withdraw a request. */
+  rerun?: string;
+  cancel?: () => void;
 }

@@ -129,6 +129,7 @@ class World:
             "cap_is_ours": bool(self.cap),
             "uncap": "",
             "repeated": False,
+            "cell_id": None,
             "can_fit": False,
             "call": call,
             "entries": entries,

@@ -32,11 +32,17 @@ def test_park_one_notebook_so_that_another_can_run(machine, start_lab, python_wi
     toast = lab.page.locator(".Toastify__toast")
     expect(toast).to_contain_text("lunch.ipynb holds 3.5 GiB")
     lab.screenshot("park-offer")
-    toast.get_by_text("Park it").click()
+    toast.get_by_role("button", name="Park lunch.ipynb").click()
     expect(row).to_contain_text("parked, 3.2 GiB in RAM")
     expect(row).to_contain_text("The GPU got 3.2 GiB back")
     assert machine.held(pid) == CONTEXT
-    expect(lab.run(1)).not_to_contain_text("OutOfMemoryError")
+    failed = lab.sidebar.row("urgent.ipynb")
+    expect(failed).to_contain_text("There is room now")
+    expect(failed).not_to_contain_text("lunch.ipynb holds")
+    lab.screenshot("park-room")
+    failed.get_by_role("button", name="Run the cell again").click()
+    expect(lab.sidebar.amount("urgent.ipynb")).to_have_text("6.2 GiB")
+    expect(lab.cell(1)).not_to_contain_text("OutOfMemoryError")
 
     lab.open("lunch.ipynb")
     expect(lab.run(1)).to_contain_text(

@@ -1,5 +1,7 @@
 """Causes and remedies in the sidebar, in a notebook that never loads the extension."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -54,11 +56,34 @@ def test_remedies_are_buttons(machine, start_lab, python_with):
     expect(output).not_to_contain_text("gpumem:")
     lab.screenshot("remedy-oom")
 
-    toasts.get_by_role("button", name="Release…").click()
-    expect(lab.dialog).to_contain_text("old")
-    lab.confirm("Release")
+    expect(toasts.locator(".jp-toast-button")).to_have_text(["Park old", "Show"])
+    toasts.get_by_role("button", name="Park old").click()
     expect(causes).to_have_count(0)
-    expect(lab.run(3)).not_to_contain_text("OutOfMemoryError")
+    expect(lab.page.locator(".gpumem-status")).to_contain_text("3.9 GiB parked")
+    row.get_by_role("button", name="Run the cell again").click()
+    expect(output).not_to_contain_text("OutOfMemoryError")
+    expect(lab.cell(3).locator(".jp-InputPrompt")).to_have_text("[5]:")
+    lab.sidebar.button("Stop", "train.ipynb").click()
+    expect(lab.dialog).to_contain_text("and 3.9 GiB parked")
+    lab.confirm("Cancel")
     expect(lab.run(4)).to_contain_text("optimizer state")
     lab.cell(4).scroll_into_view_if_needed()
     lab.screenshot("remedy-why")
+
+
+def test_the_panel_says_what_fits_and_a_long_name_leaves_the_cause(machine, start_lab, python_with):
+    add_kernelspec(machine, "torch", python_with("torch"))
+    lab, name = start_lab(machine), f"{'an-experiment-' * 9}17.ipynb"
+    loop = "for _ in range(2): model(torch.empty(batch_size, 1024, device='cuda')).sum().backward()"
+    cells = f"{PRELUDES['torch']}model, batch_size = mlp(12, 1024), 400_000", loop
+    write_notebook(lab.server, name, *cells, kernel="torch")
+    lab.visit()
+    lab.show_sidebar()
+    lab.open(name)
+    lab.run(0)
+    lab.run(1)
+    toast = lab.page.locator(".Toastify__toast")
+    expect(toast).to_contain_text("17.ipynb ran out of GPU memory. This step does not fit")
+    toast.get_by_role("button", name="What fits?").click()
+    expect(lab.sidebar.row(name)).to_contain_text(re.compile(r"batch_size=\d+ should fit"))
+    lab.screenshot("remedy-fit")

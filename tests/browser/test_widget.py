@@ -43,10 +43,21 @@ def watching(lab, tree="lab/tree", kernel="python3"):
 def follows_a_long_cell_and_queues_free(lab, view):
     lab.start(2)
     expect(view.amount("a.ipynb")).to_have_text("2.0 GiB")
+    view.choose("Limit…", "a.ipynb")
+    view.row("a.ipynb").get_by_role("button", name="Cancel").click()
+    expect(view.row("a.ipynb").get_by_role("textbox")).to_have_count(0)
+    view.choose("Limit…", "a.ipynb")
+    lab.page.keyboard.type("3 gb\n")
+    queued = view.row("a.ipynb").get_by_role("status")
+    expect(queued).to_contain_text("Queued until the running cell ends: Limit.")
+    expect(queued.get_by_role("button")).to_have_text(["Cancel"])
+    queued.get_by_role("button").click()
+    expect(queued).to_contain_text("Cancelled: Limit.")
     view.button("Free", "a.ipynb").click()
-    expect(view.row("a.ipynb")).to_contain_text("Queued until the running cell ends")
+    expect(queued).to_contain_text("Queued until the running cell ends: Free.")
     (lab.server.root / "finish").touch()
     expect(view.row("a.ipynb")).to_contain_text("The kernel still holds 2.0 GiB")
+    expect(view.row("a.ipynb")).not_to_contain_text("limit 3.0 GiB")
 
 
 def stops_a_job(lab, view, job):
@@ -123,9 +134,28 @@ def test_the_widget_is_live_again_after_a_reload(machine, start_lab, app, tree):
     expect(view.button("Free", "a.ipynb")).to_be_visible()
     expect(lab.notebook.locator(".gpumem-static")).to_be_hidden()
     lab.wait_for_kernel("a.ipynb")
-    lab.run(3)
-    expect(view.amount("a.ipynb")).to_have_text("2.0 GiB")
     if app == "jupyterlab":
+        lab.cell(1).click(position={"x": 5, "y": 10})
+        lab.command("notebook:create-output-view")
+        lab.open("a.ipynb")
+    lab.start(2)
+    expect(view.amount("a.ipynb")).to_have_text("2.0 GiB")
+    lab.command("docmanager:save")
+    if app == "jupyterlab":  # which saves its layout a moment later
+        wait_for(
+            lambda: "cloned-outputs" in str(lab.server.api("GET", "lab/api/workspaces/default"))
+        )
+    lab.page.reload()
+    expect(view.row("a.ipynb")).to_contain_text("busy")
+    machine.hold(500)
+    docked = [lab.page.locator(".jp-LinkedOutputView")] * (app == "jupyterlab")
+    for each in (view.root, *docked):
+        expect(each.locator(".gpumem-row")).to_have_count(2)
+    lab.screenshot(f"widget-reloaded-{app}")
+    (lab.server.root / "finish").touch()
+    expect(view.row("a.ipynb")).to_contain_text("idle")
+    if app == "jupyterlab":
+        lab.open("a.ipynb")
         lab.command("docmanager:save")
         lab.command("application:close")
         lab.open("a.ipynb")
@@ -138,6 +168,9 @@ def test_the_comm_with_two_views_a_running_cell_and_a_restart(machine, start_lab
     lab.command("notebook:create-output-view")
     second = lab.page.locator(".jp-LinkedOutputView .gpumem-view")
     expect(second).to_be_visible()
+    view.choose("Limit…", "a.ipynb")
+    lab.page.keyboard.type("7 gb\n")
+    expect(second).to_contain_text("limit 7.0 GiB")
     lab.page.locator(".lm-TabBar-tab:has-text('Output View') .lm-TabBar-tabCloseIcon").click()
     expect(second).to_have_count(0)
     lab.open("a.ipynb")

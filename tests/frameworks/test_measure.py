@@ -3,6 +3,7 @@
 import pytest
 
 from jupyter_gpumem.core.sizes import format_bytes
+from scripts.environments import torch_releases
 from tests.frameworks.holding import Notebook
 
 pytestmark = pytest.mark.frameworks
@@ -21,15 +22,13 @@ def test_change_and_peak(gpu, start_kernel, python_with):
     assert notebook.value("m.devices[0].driver_change") == notebook.held()
 
     assert f"change +{one}, peak {six};" in notebook.run("%%gpumem\nmore = take(1); take(4);").text
-    assert measured("del more") == (-1, 2, False)
+    assert measured("del more") == (-1, 2, True)
     text = notebook.run("%%gpumem\nmore = take(1)").text
-    assert f"change +{one}, peak at least {two};" in text
+    assert f"change +{one}, peak {two};" in text
+    assert measured("take(2)") == (0, 4, True)  # below the maximum, and too brief to sample
     assert notebook.value("torch.cuda.max_memory_allocated()") == 6 * notebook.unit
-
-    # A peak below the maximum, held until the sampler has seen it.
-    wait = "while max(m._highest.values()) < 4 * UNIT: pass"
-    assert measured(f"passing = take(2)\n    {wait}\n    del passing") == (0, 4, False)
-    assert measured("torch.cuda.reset_peak_memory_stats(); take(1)") == (0, 3, False)
+    assert measured("take(2); torch.cuda.reset_peak_memory_stats(); take(1)") == (0, 4, True)
+    assert not notebook.value("torch._C._cuda_isHistoryEnabled()")
 
     notebook.run("%gpumem free kept more")
     cell = notebook.run("%%gpumem\ntrain()", fails=True)
@@ -48,3 +47,38 @@ def test_a_framework_that_starts_inside_the_block(gpu, start_kernel, python_with
     assert exact
     assert change == pytest.approx(0.5 * notebook.unit, rel=0.01)
     assert peak == pytest.approx(0.75 * notebook.unit, rel=0.01)
+
+
+RANDOM = """
+import random
+def work():
+    pick, held = random.Random(7), []
+    for _ in range(600):
+        if held and pick.random() < 0.45: held.pop(pick.randrange(len(held)))
+        else: held.append(take(int(2 ** pick.uniform(4, 25)) / UNIT))
+torch.cuda.reset_peak_memory_stats(); work(); true = torch.cuda.max_memory_allocated()
+take(12); torch.cuda.empty_cache()
+"""
+
+
+@pytest.mark.parametrize("release", torch_releases())
+def test_a_peak_below_the_maximum_is_exact_to_the_byte(machine, start_kernel, python_with, release):
+    notebook = Notebook.start(machine, start_kernel, lambda _: python_with(release))
+    notebook.run(RANDOM)
+    notebook.run("with gm.measure() as m: work(); torch.cuda.empty_cache()")
+    assert notebook.value("(m.peak, m.exact)") == (notebook.value("true"), True)
+    notebook.run("%gpumem trace on")
+    notebook.run("work()")
+    cell = "gm.history().cells[-1]"
+    assert notebook.value(f"({cell}.peak, {cell}.exact)") == (notebook.value("true"), True)
+
+
+def test_an_origin_has_its_caller_and_the_right_cell(gpu, start_kernel, python_with):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
+    notebook.run("grown = [take(1), take(1)]\n%gpumem trace on")
+    helper = notebook.run("def make():\n    return torch.empty(UNIT // 4, device='cuda')").count
+    called = notebook.run("pass\nmade = make(); grown.append(make())").count
+    body = notebook.run("%%gpumem\n\npass\nown = torch.empty(UNIT // 4, device='cuda')").count
+    origins = notebook.value("{p.label: p.origin for p in gm.why().devices[0].parts}")
+    assert origins["made"] == origins["grown[...]"] == f"In[{helper}]:2 via In[{called}]:2"
+    assert origins["own"] == f"In[{body}]:4"

@@ -23,11 +23,13 @@ PROMISES = {
     ],
     "recover-from-oom": [
         "step does not fit",
+        "should fit",
         "The step fits",
         "`%gpumem free losses[activations]`",
         "losses[...]",
         "Detached losses",
         "The step fits",
+        "Freed",
     ],
 }
 

@@ -82,10 +82,10 @@ def test_a_small_view_of_a_deleted_tensor_is_named_and_not_freed(notebook):
     # The cache that a live tensor splits is not promised.
     notebook.run("take(4)\npiece = take(1)")
     parts = notebook.why()
-    assert parts["PyTorch's cache, between live tensors"]["bytes"] // notebook.unit == 3
+    assert parts["PyTorch's cache, pinned by tensors in use"]["bytes"] // notebook.unit == 3
     assert "PyTorch's cache" not in parts
     with notebook.giving_back(0):
-        assert "between live tensors" in notebook.run("%gpumem free").text
+        assert "shares blocks with tensors in use" in notebook.run("%gpumem free").text
 
 
 TRAINING = """

@@ -1,5 +1,6 @@
 """The record of cells, the leak warning and `since`, on the toy framework."""
 
+import re
 import sys
 import tracemalloc
 import types
@@ -43,7 +44,7 @@ def test_the_chart_marks_errors_and_frees_and_keeps_text_as_text(notebook):
     assert [each.event for each in history.cells[1:]] == [None, "out of memory", "free"]
     page = history._repr_html_()
     assert "<img" not in page
-    chart = ElementTree.fromstring(page[: page.index("</svg>") + 6])
+    chart = ElementTree.fromstring(f"<p>{page.replace('&emsp;', '').replace('&ensp;', '')}</p>")
     assert {"✕", "▼"} <= {each.text for each in chart.iter()}
     assert "+100 MiB" in notebook.run("%gpumem history")
 
@@ -79,6 +80,33 @@ def test_a_leak_is_called_out_once_and_its_remedy_works(notebook):
     assert local.session().status()["leak"] is None
 
 
+def test_the_warning_comes_again_after_a_release(notebook):
+    notebook.run("kept = []")
+    runs = ["kept.append(take(10))"] * 4
+    assert len(warnings(notebook, *runs, "kept.clear()", *runs)) == 2
+
+
+def test_the_cell_that_keeps_the_results_is_blamed(notebook):
+    notebook.run("kept = []")
+    [text] = warnings(notebook, *["x = take(10)", "kept.append(x)"] * 3)
+    assert "In[6] keeps each result of this cell" in text
+    assert local.session().status()["leak"]["execution_count"] == 6
+
+
+def test_a_value_that_is_replaced_by_a_larger_one_is_no_leak(notebook):
+    notebook.run("width = 0")
+    assert warnings(notebook, *["width += 10", "model = [take(width)]"] * 5) == []
+
+
+def test_the_runs_of_one_cell_add_up_and_an_idle_bound_is_left_out(notebook):
+    notebook.run("kept = []; take(3000);")
+    for n in range(9):
+        notebook.run(f"other{n} = take(50)")
+    warnings(notebook, *["kept.append(take(20))"] * 40)
+    first = notebook.run("%gpumem history").splitlines()[3]
+    assert re.search(r"kept.append.* \+800 MiB +in 40 runs, [\d:]+$", first)
+
+
 def test_outputs_are_a_leak_too(notebook):
     [text] = warnings(notebook, *["take(10)"] * 3)
     assert "the output history, now 30 MiB" in text
@@ -107,6 +135,17 @@ def test_what_is_no_leak(notebook, cells):
         (["feats = take(5000)", "small = take(9); feats.size"], "feats (since In[2])"),
         (["feats = []", *["feats.append(take(2500))"] * 2], "feats[...] (since In[3])"),
         (["feats = take(90)", "feats = take(5000)"], "feats (since In[3])"),
+        (
+            [
+                "feats = []",
+                "feats.append(take(900))",
+                "feats.clear()",
+                "feats.append(take(3000))",
+                "def more(): feats.append(take(2000))",
+                "more()",
+            ],
+            "feats[...] (since In[5])",
+        ),
         (["def fill(): globals()['feats'] = take(5000)", "fill()"], "feats, which"),
     ],
 )

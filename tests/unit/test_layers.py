@@ -20,7 +20,7 @@ ORDER = [
     *("core", "frameworks", "runtime", "memory", "machine", "monitor"),
     *(f"features/{name}" for name in ("limit", "park", "why", "free", "history", "diagnose")),
     *(f"features/{name}" for name in ("fit", "stop", "wait", "doctor")),
-    *("commands", "session", "policy", "notebook", "server", "cli"),
+    *("commands", "session", "policy", "notebook", "server", "cli", "__main__"),
 ]
 
 

@@ -87,6 +87,7 @@ class Failures:
             self.step = steps.capture(None, None, None)
         else:
             return errors.other_shortage(error, self._frameworks) if error else []
+        facts["cell_id"] = getattr(result.info, "cell_id", None) if result else None
         facts["can_fit"] = not isinstance(self.step, str)
         facts["repeated"] = self.latest is not None and _need(self.latest) == _need(facts)
         self.latest, self.is_current = facts, True
@@ -176,6 +177,7 @@ def _facts(
         cap_is_ours=bool(framework and device and framework.is_capped_by_us(device, now["limit"])),
         uncap=framework.uncap if framework else "",
         repeated=False,
+        cell_id=None,
         can_fit=False,
         call=itemised,
         entries=ledger.entries,

@@ -70,6 +70,13 @@ class Shortfall:
         """All that the call takes beside its model."""
         return self.call["step"] + self.further
 
+    def is_over(self, gpus: Sequence[Gpu]) -> bool:
+        """Whether others have let go of enough since, so that the call would run as it is."""
+        now = next((each for each in gpus if self.gpu and each["uuid"] == self.gpu["uuid"]), None)
+        gained = (now["free"] or 0) - self.free - self.facts["released_since"] if now else 0
+        is_free_to_grow = self.under_cap <= 0 and not self.facts["fixed_at_start"]
+        return is_free_to_grow and gained >= max(self.on_gpu, TOLERANCE)
+
     def is_covered(self, actions: Iterable[Action]) -> bool:
         actions = list(actions)
         gpu = sum(action.bytes for action in actions if action.helps != "cap")

@@ -1,19 +1,20 @@
-"""The history as a chart: inline SVG that needs no script, or a line of blocks for a terminal."""
+"""The history as a chart: boxes that an untrusted notebook shows too, or a line of blocks."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 
 from ...core.messages import Event
 from ...core.sizes import MIB, format_bytes, format_change
 from ...core.text import Row, Section, printable
 
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 720, 170, 56, 22, 18
+_HEIGHT = 120
 _MOST_ROWS, _MOST_BARS, _MOST_BLOCKS = 8, 160, 72
-_BLUE, _RED, _GREEN = "#2f84d6", "#d9534f", "#1fa187"  # these read on light and dark
+# These read on light and dark.
+_BLUE, _PALE, _RED, _GREEN = "#2f84d6", "#9cc3ea", "#d9534f", "#1fa187"
 _MARKS: dict[Event, tuple[str, str]] = {
     "out of memory": ("\N{MULTIPLICATION X}", _RED),
     "free": ("\N{BLACK DOWN-POINTING TRIANGLE}", _GREEN),
@@ -64,6 +65,9 @@ def by_gpu(cells: Sequence[Cell]) -> dict[str, Series]:
 
 
 def _peak(gpu: CellOnGpu) -> str:
+    """Nothing for a bound that is only what the cell began or ended with."""
+    if not gpu.exact and gpu.peak - max(gpu.in_use, gpu.in_use - gpu.change) < MIB:
+        return ""
     return f"peak {'' if gpu.exact else 'at least '}{format_bytes(gpu.peak)}"
 
 
@@ -71,20 +75,38 @@ def _moved(gpu: CellOnGpu) -> int:
     return max(abs(gpu.change), gpu.peak - max(gpu.in_use, gpu.in_use - gpu.change))
 
 
+def _runs_added_up(series: Series) -> list[tuple[Cell, CellOnGpu, int]]:
+    """The runs of one cell as one, under its latest. An error stays by itself."""
+    groups: dict[object, Series] = {}
+    for cell, gpu in series:
+        is_apart = cell.event or not cell.source
+        groups.setdefault(id(cell) if is_apart else cell.source, []).append((cell, gpu))
+    found = []
+    for runs in groups.values():
+        (cell, gpu), highest = runs[-1], max((gpu for _, gpu in runs), key=lambda each: each.peak)
+        change, exact = sum(each.change for _, each in runs), highest.exact
+        if (
+            max(abs(change), *(_moved(each) for _, each in runs)) >= MIB
+            or cell.event == "out of memory"
+        ):
+            found.append(
+                (cell, replace(gpu, change=change, peak=highest.peak, exact=exact), len(runs))
+            )
+    return found
+
+
 def most_changed(title: str, series: Series) -> Section:
-    notable = [
-        pair for pair in series if _moved(pair[1]) >= MIB or pair[0].event == "out of memory"
-    ]
-    notable.sort(
-        key=lambda pair: (pair[0].event != "out of memory", -abs(pair[1].change), -pair[1].peak)
+    notable = sorted(
+        _runs_added_up(series),
+        key=lambda each: (each[0].event != "out of memory", -abs(each[1].change), -each[1].peak),
     )
     rows = []
-    for cell, gpu in sorted(notable[:_MOST_ROWS], key=lambda pair: -abs(pair[1].change)):
+    for cell, gpu, runs in sorted(notable[:_MOST_ROWS], key=lambda each: -abs(each[1].change)):
         line = cell.source.partition("\n")[0]
         clock = time.strftime("%H:%M:%S", time.localtime(cell.started))
-        details = ", ".join(filter(None, [_peak(gpu), cell.event, clock]))
+        details = [f"in {runs} runs" * (runs > 1), _peak(gpu), cell.event, clock]
         name = f"{cell._name} {line if len(line) < 38 else line[:36] + '…'}"
-        rows.append(Row(name, format_change(gpu.change), details))
+        rows.append(Row(name, format_change(gpu.change), ", ".join(filter(None, details))))
     return Section(title, f"{format_bytes(series[-1][1].in_use)} in use now", rows)
 
 
@@ -113,57 +135,44 @@ def blocks(title: str, series: Series) -> list[str]:
     return lines + ([f"  {marks}  ({legend})"] if events else [])
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "currentColor") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{fill}">{text}</text>'
+def _box(height: float, style: str = "", text: str = "") -> str:
+    return f'<div style="height:{height:.0f}px;{style}">{text}</div>'
 
 
-def _rect(x: float, y: float, width: float, height: float, paint: str) -> str:
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" {paint}/>'
-
-
-def svg(title: str, series: Series) -> str:
-    shown, top, floor = _fewest(series, _MOST_BARS), _top(series), _HEIGHT - _BOTTOM
-    step, scale = min(40.0, (_WIDTH - _LEFT) / len(shown)), (floor - _TOP - 12) / top
-    width, every, shapes = max(1.0, 0.8 * step), -(-36 // int(step)), []
-    for share in (0, 0.5, 1):
-        y = floor - share * top * scale
-        shapes.append(_rect(_LEFT, y, _WIDTH - _LEFT, 1, 'fill="currentColor" opacity="0.15"'))
-        shapes.append(_text(_LEFT - 6, y + 4, format_bytes(int(share * top)), "end"))
-    for position, (cell, gpu) in enumerate(shown):
-        x, held = _LEFT + position * step + 2, (gpu.in_use + (gpu.cached or 0)) * scale
-        tip = f"{cell._name}: {format_change(gpu.change)}, {_peak(gpu)}"
-        bar = [
-            f"<title>{escape(printable(tip))}</title>",
-            _rect(x, floor - held, width, held, f'fill="{_BLUE}" opacity="0.3"'),
-            _rect(x, floor - gpu.in_use * scale, width, gpu.in_use * scale, f'fill="{_BLUE}"'),
-        ]
-        if gpu.exact and gpu.peak > gpu.in_use:
-            bar.append(_rect(x, floor - gpu.peak * scale, width, 1.5, 'fill="currentColor"'))
-        if cell.event:
-            sign, colour = _MARKS[cell.event]
-            bar.append(
-                _text(
-                    x + width / 2,
-                    floor - max(held, gpu.peak * scale * gpu.exact) - 4,
-                    sign,
-                    fill=colour,
-                )
-            )
-        if position % every == 0 and cell.execution_count:
-            bar.append(_text(x + width / 2, _HEIGHT - 4, f"[{cell.execution_count}]"))
-        shapes.append(f"<g>{''.join(bar)}</g>")
-    events = dict.fromkeys(cell.event for cell, _ in shown if cell.event)
-    keys = [
-        (f'fill="{_BLUE}"', "■", "in use"),
-        (f'fill="{_BLUE}" fill-opacity="0.3"', "■", "cached"),
+def _column(cell: Cell, gpu: CellOnGpu, scale: float, width: float, *, is_named: bool) -> str:
+    sign, colour = _MARKS[cell.event] if cell.event else ("", "")
+    above = gpu.peak - gpu.in_use if gpu.exact else 0  # the peak's line is that far over the bar
+    cached, line = gpu.cached or 0, "border-top:2px solid #8c8c8c;" * (above * scale >= 2)
+    boxes = [
+        _box(14, f"color:{colour}", sign) * bool(sign),
+        _box((above - cached) * scale, line) * (above > cached),
+        _box((cached - above) * scale, f"background-color:{_PALE}") * (cached > above),
+        _box(min(cached, above) * scale, f"background-color:{_PALE};{line * (above <= cached)}"),
+        _box(max(1, gpu.in_use * scale), f"background-color:{_BLUE}"),
+        _box(14, "white-space:nowrap", f"{cell.execution_count or ''}" * is_named),
     ]
-    keys += [("", "―", "peak"), *((f'fill="{_MARKS[e][1]}"', _MARKS[e][0], e) for e in events)]
-    legend = "\N{EM SPACE}".join(
-        f"<tspan {paint}>{sign}</tspan> {name}" for paint, sign, name in keys
+    tip = ", ".join(filter(None, [f"{cell._name}: {format_change(gpu.change)}", _peak(gpu)]))
+    style = f"display:inline-block;vertical-align:bottom;text-align:center;width:{0.8 * width:.2f}%"
+    return (
+        f'<div title="{escape(printable(tip))}" style="{style};margin-right:{0.2 * width:.2f}%">'
+        f"{''.join(boxes)}</div>"
+    )
+
+
+def bars(title: str, series: Series) -> str:
+    shown, top = _fewest(series, _MOST_BARS), _top(series)
+    width, every = min(6.0, 99 / len(shown)), -(-len(shown) // 18)
+    columns = (
+        _column(cell, gpu, _HEIGHT / top, width, is_named=n % every == 0)
+        for n, (cell, gpu) in enumerate(shown)
+    )
+    keys = [("■", _BLUE, "in use"), ("■", _PALE, "cached"), ("―", "#8c8c8c", "peak")]
+    keys += ((*_MARKS[e], e) for e in dict.fromkeys(cell.event for cell, _ in shown) if e)
+    legend = "&emsp;".join(
+        f'<span style="color:{c}">{sign}</span> {name}' for sign, c, name in keys
     )
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'aria-label="Memory of {title} after each cell" font-size="11" '
-        f'style="display:block;width:100%;max-width:{_WIDTH}px;height:auto">'
-        f"{_text(0, 12, title, 'start')}{_text(_LEFT, 12, legend, 'start')}{''.join(shapes)}</svg>"
+        '<div style="max-width:720px;font-size:11px;line-height:14px">'
+        f"<div>{title} after each cell, up to {format_bytes(top)}&emsp;{legend}</div>"
+        f'<div style="margin:4px 0;white-space:nowrap">{"".join(columns)}</div></div>'
     )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
+import time
 from dataclasses import dataclass
 
 from ...core.messages import Counters, DeviceKey, Gpu, by_key, combined
 from ...core.sizes import format_bytes, format_change, known_sum
 from ...core.threads import start_thread
 from ...monitor.local import Local
-from .record import peak_between
+from .record import peak_between, traced_peak
 
 _SAMPLE_SECONDS = 0.01
 _UNTOUCHED = Counters(allocated=0, cached=0, peak=0, limit=None)
@@ -22,12 +23,13 @@ class DeviceMeasurement:
     peak: int | None
     exact: bool  # otherwise the peak was sampled, and is a lower bound
     driver_change: int | None  # with the cache and the context
+    _is_telling: bool = True  # a bound says nothing if it is only the start or the end
 
     def __str__(self) -> str:
         figures = []
         if self.change is not None:
-            peak = ("" if self.exact else "at least ") + format_bytes(self.peak)
-            figures.append(f"change {format_change(self.change)}, peak {peak}")
+            peak = f", peak {'' if self.exact else 'at least '}{format_bytes(self.peak)}"
+            figures.append(f"change {format_change(self.change)}{peak * self._is_telling}")
         if self.driver_change is not None:
             figures.append(f"change by the driver {format_change(self.driver_change)}")
         name = "GPU" if self.index is None else f"GPU {self.index}"
@@ -58,7 +60,10 @@ class Measurement:
     def __enter__(self) -> Measurement:
         self._gpus = by_key(self._local.read_gpus(thorough=False))
         self._highest: dict[DeviceKey, int] = {}
-        self._before = self._sample()
+        self._frameworks = self._local.frameworks()
+        for framework in self._frameworks:
+            framework.tracer.record(on=True)
+        self._started, self._before = time.time(), self._sample()
         self._done.clear()
         self._sampler = start_thread("gpumem-measure", self._follow)
         return self
@@ -67,7 +72,11 @@ class Measurement:
         self._done.set()
         self._sampler.join()
         gpus = by_key(self._local.read_gpus(thorough=False))
-        self.devices = [self._result(key, usage, gpus) for key, usage in self._sample().items()]
+        try:
+            self.devices = [self._result(key, usage, gpus) for key, usage in self._sample().items()]
+        finally:
+            for framework in self._frameworks:
+                framework.tracer.record(on=False)
 
     def _follow(self) -> None:
         while not self._done.wait(_SAMPLE_SECONDS):
@@ -91,8 +100,11 @@ class Measurement:
         if after["allocated"] is None or "counted_at" in before or "counted_at" in after:
             return DeviceMeasurement(index, None, None, False, driver_change)
         peak, exact = peak_between(before, after, self._highest[key])
+        if not exact:
+            peak, exact = traced_peak(self._frameworks, key, self._started, peak)
         change = after["allocated"] - (before["allocated"] or 0)
-        return DeviceMeasurement(index, change, peak, exact, driver_change)
+        is_telling = exact or peak > max(after["allocated"], before["allocated"] or 0)
+        return DeviceMeasurement(index, change, peak, exact, driver_change, is_telling)
 
     def __repr__(self) -> str:
         if not self._done.is_set():

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypedDict
 
-from ...core import cuda
+from ...core import cuda, faults
 from ...core.messages import Counters, DeviceKey, Event, combined
 from ...core.shell import CellResult
 from ...frameworks import counters_on
@@ -49,6 +49,22 @@ def peak_between(before: Counters, after: Counters, sampled: int) -> tuple[int, 
     if counted < earlier:  # the code has reset the counter, perhaps after a higher peak
         return max(seen, counted), False
     return (counted, True) if earlier < counted >= seen else (seen, False)
+
+
+def traced_peak(
+    frameworks: list[Framework], key: DeviceKey, start: float, peak: int
+) -> tuple[int, bool]:
+    """For a peak that is only a bound, what the trace of the GPU's one allocator says."""
+    device = next((each for each in cuda.contexts() if each.key == key), None)
+    active = list(counters_on(device, frameworks)) if device else []
+    with faults.contained("reading the allocator's trace"):
+        if (
+            device
+            and len(active) == 1
+            and (found := active[0].tracer.peak_since(device.ordinal, start))
+        ):
+            return found[0] if found[1] else max(found[0], peak), found[1]
+    return peak, False
 
 
 class Record:
@@ -107,6 +123,8 @@ class Record:
             earlier, was_parked = before.get(key, (_UNTOUCHED, 0))
             in_use = after["allocated"] or 0
             peak, exact = peak_between(earlier, after, self._sampled.get(key, 0))
+            if not exact and any(each.tracer.is_on for each in self._frameworks):
+                peak, exact = traced_peak(self._frameworks, key, self._started, peak)
             change = in_use + parked - (earlier["allocated"] or 0) - was_parked
             gpus.append(
                 GpuRecord(

@@ -36,7 +36,10 @@ class Trace:
         sections = []
         for index in dict.fromkeys(each.index for each in self.lines):
             lines = [each for each in self.lines if each.index == index]
-            total, unknown = sum(each.bytes for each in lines), "backward(), or before the trace"
+            total, unknown = (
+                sum(each.bytes for each in lines),
+                "made by backward(), or before tracing began",
+            )
             rows = [
                 text.Row(
                     each.origin or "no line",
@@ -93,7 +96,7 @@ class History:
 
     def _repr_html_(self) -> str:
         series, sections, notes = self._parts()
-        return "".join(charts.svg(*each) for each in series.items()) + html.table(
+        return "".join(charts.bars(*each) for each in series.items()) + html.table(
             [], sections, notes
         )
 

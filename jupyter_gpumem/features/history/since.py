@@ -16,7 +16,13 @@ def since(name: str, size: int, cells: Sequence[CellRecord], inputs: Sequence[st
     first, total = "", 0
     for cell in reversed(cells):
         count, change = cell["execution_count"], change_of(cell)
-        if count is None or count >= len(inputs) or change <= 0 or name not in inputs[count]:
+        if sum(gpu["in_use"] for gpu in cell["gpus"]) < (size - total) / 2:
+            break  # the rest of its memory was not there yet, so what came before has gone
+        if count is None or count >= len(inputs) or name not in inputs[count]:
+            continue
+        if change <= -size / 20:  # it was emptied
+            break
+        if change <= 0:
             continue
         binds, fills = _writes(name, inputs[count])
         if binds or fills:

@@ -6,6 +6,7 @@ It is a guess, since code can find objects in ways that do not show. A wrong one
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
 import sys
 import types
@@ -114,6 +115,17 @@ def _used_first(source: str) -> set[str]:
         names = (node for target in targets for node in ast.walk(target))
         replaced |= {n.id for n in names if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
     return used
+
+
+def replaced_by(shell: Any, text: str) -> set[str]:
+    """The variables that a cell gives a new value without reading the old one."""
+    source = shell.input_transformer_manager.transform_cell(text)
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        assigned = [each for each in ast.parse(source).body if isinstance(each, ast.Assign)]
+        names = (n for each in assigned for target in each.targets for n in ast.walk(target))
+        stored = {n.id for n in names if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        return stored - set(map(paths.head, _used_first(source)))
+    return set()
 
 
 def starts_of(shell: Any, text: str) -> list[object]:

@@ -265,7 +265,7 @@ def _cache(
         return
     stranded = min(cached, framework.stranded(device))
     yield _part("cache", f"{title}'s cache", cached - stranded, "", remedies.from_steps([]))
-    detail = f"{title} can reuse it, but gives back only whole segments"
+    detail = f"{title} can reuse it, but other programs cannot"
     if stranded < max(_FRAGMENTED_BYTES, in_use / 4):  # as in any healthy session
         remedy = remedies.make(comment="it goes with the tensors beside it")
     elif (pins := fragments.pins(framework, device, holdings)).pinned > stranded / 2:
@@ -273,7 +273,7 @@ def _cache(
         remedy = remedies.from_steps(pins.steps)
     else:
         remedy = remedies.after_restart(framework.defragment, "after a restart")
-    yield _part("cache", f"{title}'s cache, between live tensors", stranded, detail, remedy)
+    yield _part("cache", f"{title}'s cache, pinned by tensors in use", stranded, detail, remedy)
 
 
 def _children(gpu: Gpu) -> Iterator[PartData]:

@@ -24,6 +24,13 @@ class Tracer:
         """Of these arrays of the framework's, each with its size, or of all live blocks."""
         return {}
 
+    def record(self, *, on: bool) -> None:
+        """Keep what `peak_since` needs, also without tracing. Calls come in pairs."""
+
+    def peak_since(self, ordinal: int, start: float) -> tuple[int, bool] | None:
+        """Of the memory in use, and whether all that time was recorded. None if none was."""
+        return None
+
     def at_peak(
         self, ordinal: int, start: float, end: float
     ) -> tuple[list[tuple[int, Stack]], bool]:

@@ -16,8 +16,8 @@ from ...core import introspect
 from . import autograd, census, pointers
 from .tensors import InRam, has_memory, is_in_ram, is_leaf_reader, plain_parts
 
-EXPORTED = "exported by DLPack, or held by compiled code"
-ALIASED = "also reached through DLPack or __cuda_array_interface__"
+EXPORTED = "in use by compiled code or by another library"
+ALIASED = "shared with an array of another library, such as CuPy"
 SHARED = "shared with another process, or copy-on-write"
 POOLED = "in a MemPool"
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from ...core import faults, patches
 from ..capabilities.tracing import Stack, Stacks, Tracer
+from . import peaks
 
 _MOST_ENTRIES = 30_000  # three to an allocation, and about 1.5 KiB each when they are read
+_MOST_BARE_ENTRIES = 300_000  # without their stacks
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 
 
@@ -24,6 +27,9 @@ class TorchTracer(Tracer):
         self._is_imported, self._read = is_imported, read
         self._watching = self._hooked = self._is_ours = self._is_the_users = False
         self._switching = False  # a call is our own
+        self._measuring = 0
+        self._since = 0.0  # when the running recording began
+        self._has_stacks = False
         self.moved: dict[tuple[int, int], Stack] = {}  # of the blocks that were unparked
 
     def set(self, *, on: bool) -> None:
@@ -44,7 +50,7 @@ class TorchTracer(Tracer):
     def _on_import(self) -> None:
         with faults.contained("starting to trace PyTorch"):
             torch = sys.modules["torch"]
-            if self.is_on and not self._hooked:
+            if (self.is_on or self._measuring) and not self._hooked:
                 self._hooked = True
                 for name in filter(vars(torch._C).__contains__, _SWITCHES):
                     patches.wrap(torch._C, name, self._notice_switch)
@@ -57,7 +63,7 @@ class TorchTracer(Tracer):
         self._is_the_users = bool(enabled)
         if self._is_ours and enabled:
             self._switch(None)  # which clears our entries out of the user's trace
-        self._is_ours = False
+        self._is_ours = self._has_stacks = False
         try:
             return switch(enabled, *args, **kwargs)
         finally:
@@ -68,17 +74,40 @@ class TorchTracer(Tracer):
         with faults.contained("switching PyTorch's recording"):
             if not self._is_ours:
                 self._is_the_users |= bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
-            if not self._is_the_users and self.is_on != self._is_ours:
-                self._switch("all" if self.is_on else None)
-                self._is_ours = self.is_on
+            wanted = self.is_on or self._measuring > 0
+            is_settled = (wanted, self.is_on) == (self._is_ours, self._has_stacks)
+            if not (self._is_the_users or is_settled):
+                self._switch(None)
+                self._switch("all" if wanted else None)
+                self._is_ours, self._has_stacks, self._since = wanted, self.is_on, time.time()
 
     def _switch(self, enabled: str | None) -> None:
         self._switching = True
         try:
             record = sys.modules["torch"].cuda.memory._record_memory_history
-            record(enabled, context="alloc", stacks="python", max_entries=_MOST_ENTRIES)
+            context = "alloc" if self.is_on else None
+            record(enabled, context=context, stacks="python", max_entries=self._most_entries)
         finally:
             self._switching = False
+
+    @property
+    def _most_entries(self) -> int:
+        return _MOST_ENTRIES if self.is_on else _MOST_BARE_ENTRIES
+
+    def record(self, *, on: bool) -> None:
+        self._measuring += 1 if on else -1
+        if self._is_imported() and sys.modules["torch"].cuda.is_initialized():
+            self._on_import()
+
+    def peak_since(self, ordinal: int, start: float) -> tuple[int, bool] | None:
+        if not (self._is_ours or self._is_the_users) or not self._read():
+            return None
+        snapshot = sys.modules["torch"].cuda.memory._snapshot()
+        trace = snapshot["device_traces"][ordinal]
+        segments = [each for each in snapshot["segments"] if each["device"] == ordinal]
+        is_whole = self._is_ours and self._since <= start and len(trace) < self._most_entries
+        is_whole |= bool(trace) and trace[0]["time_us"] < start * 1e6
+        return peaks.since(segments, trace, start), is_whole
 
     def stacks(self, arrays: Mapping[tuple[int, Hashable], tuple[int, object]]) -> Stacks:
         return self.stacks_in(self._read()) if self.is_on else {}

@@ -1,12 +1,17 @@
 import type { JupyterFrontEnd } from '@jupyterlab/application';
-import { NotebookPanel } from '@jupyterlab/notebook';
+import { NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
 import { formatMark } from '../format';
 import type { Store } from '../store';
 import type { CellRecord } from '../types';
 
 const MARK = 'gpumem-mark';
 
-export async function openAt(app: JupyterFrontEnd, path: string, cellId?: string): Promise<void> {
+export async function openAt(
+  app: JupyterFrontEnd,
+  path: string,
+  cellId?: string,
+  run = false,
+): Promise<void> {
   const panel: unknown = await app.commands.execute('docmanager:open', { path });
   if (!cellId || !(panel instanceof NotebookPanel)) return;
   await panel.revealed;
@@ -14,6 +19,10 @@ export async function openAt(app: JupyterFrontEnd, path: string, cellId?: string
   if (index < 0) return;
   panel.content.activeCellIndex = index;
   await panel.content.scrollToItem(index, 'center');
+  if (run) {
+    panel.content.deselectAll();
+    await NotebookActions.run(panel.content, panel.sessionContext);
+  }
 }
 
 /** What each cell's latest run did to the memory. The marks are in the page, not in the model. */

@@ -3,7 +3,7 @@ import { Widget } from '@lumino/widgets';
 import { render } from 'preact';
 import type { Actions } from '../actions';
 import { sentence } from '../view/parts';
-import { formatBytes, fullness, remedyLabel } from '../format';
+import { formatBytes, fullness, remedyLabel, shorten } from '../format';
 import type { Device, Holder, Snapshot } from '../types';
 
 /** A GPU must fall this far below the threshold before it can be announced again. */
@@ -36,6 +36,7 @@ export class StatusItem extends Widget {
         onClick={() => this.onClick(holder)}
       >
         GPU: {formatBytes(holder.bytes)}
+        {holder.parked_bytes > 0 && `, ${formatBytes(holder.parked_bytes)} parked`}
         {remark}
       </button>,
       this.node,
@@ -61,12 +62,16 @@ export class Alerts {
     for (const device of stale ? [] : devices) {
       const share = fullness(device) ?? 0;
       const ours = holders.filter(holder => holder.kernel_id !== null && isOn(holder, device));
+      // An error's own notification says more.
+      const hasFailed = ours.some(holder => holder.failure);
+      const id = this.full.get(device.uuid);
+      if (id && (share < threshold || hasFailed)) {
+        Notification.dismiss(id);
+        this.full.set(device.uuid, '');
+      }
       if (share < threshold - HYSTERESIS) {
         this.full.delete(device.uuid);
-      } else if (ours.some(holder => holder.failure)) {
-        // The error's own notification says more.
-        const id = this.full.get(device.uuid);
-        if (id) Notification.dismiss(id);
+      } else if (hasFailed) {
         this.full.set(device.uuid, '');
       } else if (ours.length > 0 && share >= threshold && !this.full.has(device.uuid)) {
         const message = `GPU ${device.index} is nearly full: ${formatBytes(device.free)} is free.`;
@@ -78,40 +83,43 @@ export class Alerts {
 
   private checkFailures({ holders }: Snapshot): void {
     for (const [holderId, { time, id }] of this.failed) {
-      if (holders.find(each => each.id === holderId)?.failure?.time === time) continue;
-      if (id) Notification.dismiss(id); // its remedies are out of date
-      this.failed.delete(holderId);
+      const failure = holders.find(each => each.id === holderId)?.failure;
+      if (id && (failure?.time !== time || failure.has_room)) Notification.dismiss(id);
+      if (failure?.time !== time) this.failed.delete(holderId);
     }
     for (const holder of holders) {
       if (!holder.failure || this.failed.has(holder.id)) continue;
       // An error from before this page was opened shows on its row only.
-      const id = this.started ? this.announce(holder) : undefined;
+      const id = this.started ? this.announce(holder, holders) : undefined;
       this.failed.set(holder.id, { time: holder.failure.time, id });
     }
     this.started = true;
   }
 
-  private announce(holder: Holder): string {
-    const causes = holder.failure?.causes ?? [];
-    const buttons = causes
-      .filter(cause => this.actions.target(holder, cause))
-      .slice(0, 2)
-      .map(cause => ({
-        label: remedyLabel(cause),
-        caption: cause.remedy,
-        callback: () => {
-          this.onShow(this.actions.target(holder, cause));
-          void this.actions.apply(holder, cause);
-        },
-      }));
-    // JupyterLab cuts a message at 140 characters, so the rest is left to the row.
-    const reason = causes[0]?.summary.replaceAll('`', '');
-    return Notification.error(
-      `${holder.name} ran out of GPU memory. ${reason ? sentence(reason) : ''}`,
-      {
-        autoClose: 30_000,
-        actions: [...buttons, { label: 'Show', callback: () => this.onShow(holder) }],
+  /** It has the first cause, and only that cause's buttons. */
+  private announce(holder: Holder, holders: Holder[]): string {
+    const cause = holder.failure?.causes[0];
+    const target = cause && this.actions.target(holder, cause);
+    const button = (label: string, shown: Holder, act?: () => unknown): Notification.IAction => ({
+      label,
+      callback: () => {
+        this.onShow(shown);
+        act?.();
       },
+    });
+    const actions = [button('Show', holder)];
+    if (this.actions.canFit(holder)) {
+      actions.unshift(button('What fits?', holder, () => this.actions.fit(holder)));
+    } else if (cause && target) {
+      const apply = () => this.actions.apply(holder, cause);
+      actions.unshift(button(remedyLabel(cause, target), target, apply));
+    }
+    // JupyterLab cuts a message at 140 characters, so the rest is left to the row.
+    const reason = holders.reduce(
+      (text, { name }) => text.replace(name, () => shorten(name)),
+      cause?.summary.replaceAll('`', '') ?? '',
     );
+    const message = `${shorten(holder.name)} ran out of GPU memory. ${reason && sentence(reason)}`;
+    return Notification.error(message, { autoClose: 30_000, actions });
   }
 }

@@ -1,5 +1,7 @@
 import type { IRenderMime, IRenderMimeRegistry } from '@jupyterlab/rendermime';
-import { Panel } from '@lumino/widgets';
+import { Panel, Widget } from '@lumino/widgets';
+import type { Host } from '../actions';
+import { serverStore, showWatch } from '../watch';
 
 const WATCH = 'application/vnd.jupyter-gpumem.watch+json';
 const LIVE = 'application/vnd.jupyter.widget-view+json';
@@ -11,17 +13,46 @@ class WatchOutput extends Panel implements IRenderMime.IRenderer {
   private model: IRenderMime.IMimeModel | null = null;
   private layers: IRenderMime.IRenderer[] = [];
 
-  constructor(private readonly registry: IRenderMimeRegistry) {
+  private removeServed?: () => void;
+
+  constructor(
+    private readonly registry: IRenderMimeRegistry,
+    private readonly open: Host['open'],
+  ) {
     super();
     this.addClass('gpumem-watch');
   }
 
   renderModel(model: IRenderMime.IMimeModel): Promise<void> {
     this.layers.splice(0).forEach(layer => layer.dispose());
+    this.removeServed?.();
     this.model = model;
+    void this.addServedView(model);
     this.addLayer('text/html', this);
     if (this.isAttached) this.addLiveView();
     return Promise.resolve();
+  }
+
+  dispose(): void {
+    this.removeServed?.();
+    super.dispose();
+  }
+
+  /** It needs no widget manager, which after a reload waits for the running cell to end. */
+  private async addServedView(model: IRenderMime.IMimeModel): Promise<void> {
+    const { protocol, holder } = model.data[WATCH] as { protocol?: number; holder?: string };
+    const store = protocol ? await serverStore(protocol, holder) : null;
+    if (!store || this.isDisposed || this.model !== model) return;
+    const view = new Widget();
+    this.addWidget(view);
+    this.addClass('gpumem-served');
+    const remove = showWatch(view.node, store, holder, this.open);
+    this.removeServed = () => {
+      remove();
+      view.dispose();
+      this.removeClass('gpumem-served');
+      this.removeServed = undefined;
+    };
   }
 
   protected onAfterAttach(): void {
@@ -45,7 +76,7 @@ class WatchOutput extends Panel implements IRenderMime.IRenderer {
 }
 
 /** The registry must be the notebook's own, which knows its widget manager. */
-export function renderWatchOutputs(registry: IRenderMimeRegistry): void {
-  const createRenderer = (): WatchOutput => new WatchOutput(registry);
+export function renderWatchOutputs(registry: IRenderMimeRegistry, open: Host['open']): void {
+  const createRenderer = (): WatchOutput => new WatchOutput(registry, open);
   registry.addFactory({ safe: false, mimeTypes: [WATCH], createRenderer }, RANK);
 }

@@ -112,6 +112,7 @@ export function LimitEditor({
         onKeyDown={onKeyDown}
       />
       <Button onClick={submit}>Set</Button>
+      <Button onClick={onClose}>Cancel</Button>
     </div>
   );
 }

@@ -72,8 +72,11 @@ export function Outcome({ answer, onDismiss, children }: OutcomeProps): JSX.Elem
           </p>
         ))}
         {children}
+        {answer.cancel && <Button onClick={answer.cancel}>Cancel</Button>}
       </div>
-      <button type="button" class="gpumem-dismiss" aria-label="Dismiss" onClick={onDismiss} />
+      {answer.status !== 'queued' && (
+        <button type="button" class="gpumem-dismiss" aria-label="Dismiss" onClick={onDismiss} />
+      )}
     </div>
   );
 }

@@ -8,7 +8,7 @@ import { paintOf, UseBar } from './charts';
 import { Details } from './details';
 import type { Row } from './layout';
 import { Button, Outcome, sentence, ServicesContext } from './parts';
-import { Causes } from './why';
+import { Causes, RerunButton } from './why';
 
 function summary(holder: Holder, use: Use | undefined): string {
   if (holder.parked_bytes) return `parked, ${formatBytes(holder.parked_bytes)} in RAM`;
@@ -112,7 +112,7 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
       <div class="gpumem-below">
         {remarks.length > 0 && <p class="gpumem-quiet">{remarks.join(' ')}</p>}
         {holder.limit_problem && <LimitNotice holder={holder} problem={holder.limit_problem} />}
-        {holder.failure && <Causes holder={holder} causes={holder.failure.causes} />}
+        {holder.failure && <Causes holder={holder} failure={holder.failure} />}
         {holder.leak && <LeakNotice holder={holder} leak={holder.leak} />}
         {editing && <LimitEditor holder={holder} onClose={closeEditor} />}
         <div role="status">{answer && <RowOutcome holder={holder} answer={answer} />}</div>
@@ -156,6 +156,10 @@ function RowOutcome({ holder, answer }: { holder: Holder; answer: Answer }): JSX
           </p>
           <Button onClick={() => actions.freeAll(holder)}>Drop these too…</Button>
         </>
+      )}
+      {answer.rerun && <RerunButton holder={holder} cellId={answer.rerun} />}
+      {answer.status === 'queued' && store.polls && (
+        <Button onClick={() => actions.cancel(holder)}>Cancel</Button>
       )}
       {answer.needs_restart &&
         !holder.limit_needs_restart &&

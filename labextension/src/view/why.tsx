@@ -1,7 +1,7 @@
 import type { JSX } from 'preact';
 import { useContext, useEffect, useState } from 'preact/hooks';
 import { formatBytes, remedyLabel } from '../format';
-import type { Answer, Cause, Group, Holder, Remedy } from '../types';
+import type { Answer, Failure, Group, Holder, Remedy } from '../types';
 import { StackedBar } from './charts';
 import { Button, Prose, sentence, ServicesContext } from './parts';
 
@@ -32,29 +32,54 @@ interface RemedyProps {
 
 export function RemedyButton({ holder, remedy, name, bytes }: RemedyProps): JSX.Element | null {
   const { actions } = useContext(ServicesContext);
-  if (!actions.target(holder, remedy)) return null;
-  const text = remedyLabel(remedy);
+  const target = actions.target(holder, remedy);
+  if (!target) return null;
+  const text = remedyLabel(remedy, target);
+  // Beside a part's own name, the verb is enough.
+  const verb = text.split(/[ …]/)[0];
+  const isOfAPart = !('code' in remedy) && remedy.button?.command === 'free';
   return (
     <Button
-      label={`${text.replace('…', '')}: ${name}`}
+      label={isOfAPart ? `${verb}: ${name}` : undefined}
       onClick={() => actions.apply(holder, remedy, { name, facts: formatBytes(bytes) })}
     >
-      {text}
+      {isOfAPart ? `${verb}${text.endsWith('…') ? '…' : ''}` : text}
     </Button>
   );
 }
 
+export function RerunButton(props: { holder: Holder; cellId: string | null }): JSX.Element | null {
+  const { host } = useContext(ServicesContext);
+  const { holder, cellId } = props;
+  if (!host.open || !holder.path || !cellId) return null;
+  const path = holder.path;
+  return <Button onClick={() => host.open?.(path, cellId, true)}>Run the cell again</Button>;
+}
+
 /** Why a kernel's last cell ran out of memory. */
-export function Causes({ holder, causes }: { holder: Holder; causes: Cause[] }): JSX.Element {
+export function Causes({ holder, failure }: { holder: Holder; failure: Failure }): JSX.Element {
+  const { actions } = useContext(ServicesContext);
+  const { causes } = failure;
+  if (failure.has_room) {
+    return (
+      <div class="gpumem-notice gpumem-good gpumem-causes" role="group" aria-label="Out of memory">
+        <p>Its last cell ran out of memory. There is room now.</p>
+        <RerunButton holder={holder} cellId={failure.cell_id} />
+      </div>
+    );
+  }
   return (
     <div class="gpumem-notice gpumem-bad gpumem-causes" role="group" aria-label="Out of memory">
       <strong>Out of memory</strong>
       {causes.length === 0 && <p>The cause is not clear. The details show what it holds.</p>}
-      {causes.slice(0, 3).map(cause => (
+      {causes.slice(0, 3).map((cause, n) => (
         <div key={cause.message}>
           <p>
             <Prose text={sentence(cause.message)} />
           </p>
+          {n === 0 && actions.canFit(holder) && (
+            <Button onClick={() => actions.fit(holder)}>What fits?</Button>
+          )}
           <RemedyButton
             holder={holder}
             remedy={cause}

@@ -26,7 +26,7 @@ class Trace:
     remaining: int | None = None  # passes to come, each of which grows as the last one did
 
     def finish(self) -> None:
-        """Later events are left out. The order of frees between two allocations varies, and has no effect."""
+        """Leave later events out, and sort the frees, whose order varies and has no effect."""
         self.passes = [list(_sorting_frees(each)) for each in self.passes if each]
 
     def between(self, other: Trace, batch: float) -> Trace:

@@ -1,0 +1,51 @@
+"""Tab on a `%gpumem` line offers our words and no others. It is cheap to import."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+_LINE = re.compile(r"\s*%gpumem\s")
+
+
+def _candidates(shell: Any, line: str) -> tuple[str, list[str]]:
+    from . import assistance
+
+    word = re.split(r"\s", line)[-1]
+    return word, [each for each in assistance.complete(shell, line) if each.startswith(word)]
+
+
+class _Matcher:
+    """For the matchers of IPython 8.6 and later, which can shut out Python's own words."""
+
+    matcher_api_version, matcher_priority, matcher_identifier = 2, 100, "gpumem"
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    def __call__(self, context: Any) -> dict[str, object]:
+        from IPython.core.completer import SimpleCompletion
+
+        if not _LINE.match(context.text_until_cursor):
+            return {"completions": []}
+        word, found = _candidates(self._shell, context.text_until_cursor)
+        completions = [SimpleCompletion(each) for each in found]
+        return {"completions": completions, "matched_fragment": word, "suppress": True}
+
+
+def _hook(shell: Any, event: Any) -> list[str]:
+    return _candidates(shell, event.text_until_cursor)[1]
+
+
+def register(shell: Any) -> None:
+    unregister(shell)
+    if hasattr(shell.Completer, "suppress_competing_matchers"):
+        shell.Completer.custom_matchers.append(_Matcher(shell))
+    else:
+        shell.set_hook("complete_command", _hook, str_key="%gpumem")
+
+
+def unregister(shell: Any) -> None:
+    matchers = shell.Completer.custom_matchers
+    matchers[:] = [each for each in matchers if not isinstance(each, _Matcher)]
+    shell.strdispatchers["complete_command"].strs.pop("%gpumem", None)
