@@ -14,6 +14,7 @@ MODULES = (
     "child",
     "why",
     "park",
+    "fit",
     "calls",
     "memory",
 )

@@ -48,11 +48,13 @@ def main() -> None:
         plain = stack.enter_context(contextlib.closing(Kernel.start(machine, python)))
         kernel.run(SESSION)
         why, named = median_seconds(kernel, "%gpumem why"), kernel.value(NAMED) / (100_000 * 4096)
+        collections = median_seconds(kernel, "import gc; gc.collect(); gc.collect();")
         hint = median_seconds(kernel, TOO_MUCH, fails=True)
         plain.run("import torch")
         hint -= median_seconds(plain, TOO_MUCH, fails=True)
     measure = "`why`, with 100,000 tensors and a million other objects"
-    row(measure, f"{why:.2f} s, {named:.0%} named", "", "about 1 s", met=why < 1.2 and named == 1)
+    ours, peer_ = f"{why:.2f} s, {named:.0%} named", f"two collections {collections:.2f} s"
+    row(measure, ours, peer_, "at most 1 s more", met=why <= collections + 1 and named == 1)
     row("The hint, in the same session", f"{hint:.2f} s", "", "under 0.5 s", met=hint < 0.5)
 
 

@@ -37,8 +37,13 @@ def test_tab_and_help_work_at_each_level(kernel):
         "%gpumem why model.h": "%gpumem why model.head",
     }.items():
         assert expected in completed(typed)
-    assert completed("%gpumem kill --s") == {"%gpumem kill --strays"}
-    assert "%gpumem and" not in completed("%gpumem ")
+    assert "%gpumem kill --strays" in completed("%gpumem kill --s")
+    if kernel.value("__import__('IPython').version_info[:2]") >= (
+        8,
+        6,
+    ):  # before, Jedi adds its own
+        assert completed("%gpumem kill --s") == {"%gpumem kill --strays"}
+        assert "%gpumem and" not in completed("%gpumem ")
     assert "import os" in completed("import o")
     assert kernel.run("%gpumem wait").text.startswith("%gpumem wait ")
 

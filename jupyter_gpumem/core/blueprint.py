@@ -166,7 +166,7 @@ class _Writer(pickle.Pickler):
         if _is_plain(cls):
             if hasattr(cls, "__del__"):  # a copy's would close or delete what the original has
                 return Shared(Silent())
-            is_sentinel = not _attributes(value) and not self._is_copied_class(cls)
+            is_sentinel = not attributes(value) and not self._is_copied_class(cls)
             return Shared(value) if is_sentinel else None
         if package in _PICKLE_THEMSELVES:
             with contextlib.suppress(TypeError):
@@ -201,7 +201,7 @@ class _Writer(pickle.Pickler):
         items = list(base.items(value)) if issubclass(base, dict) else None
         items = list(base.__iter__(value)) if base in (list, tuple) else items
         blank = (base, cls, items) if base is tuple else (base, cls)
-        state = base, None if base is tuple else items, _attributes(value)
+        state = base, None if base is tuple else items, attributes(value)
         return _blank, blank, state, None, None, _restore
 
     def _module(self, namespace: Mapping[str, Any]) -> _Module:
@@ -238,7 +238,7 @@ def _is_plain(cls: type) -> bool:
     )
 
 
-def _attributes(value: object) -> list[tuple[str, object]]:
+def attributes(value: object) -> list[tuple[str, object]]:
     found: list[tuple[str, object]] = []
     with contextlib.suppress(AttributeError):
         found += object.__getattribute__(value, "__dict__").items()
@@ -261,10 +261,10 @@ def _blank(base: Any, cls: type, *contents: object) -> object:
 
 
 def _restore(value: Any, state: tuple[Any, Any, list[tuple[str, object]]]) -> None:
-    base, items, attributes = state
+    base, items, members = state
     for item in items or ():
         list.append(value, item) if base is list else base.__setitem__(value, *item)
-    for name, each in attributes:
+    for name, each in members:
         slot = getattr(type(value), name, None) if hasattr(type(value), name) else None
         if type(slot) is types.MemberDescriptorType:
             slot.__set__(value, each)

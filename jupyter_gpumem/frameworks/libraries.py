@@ -39,6 +39,7 @@ SETTINGS = (
         "Call encode without convert_to_tensor=True, so that each batch goes to RAM.",
     ),
     Setting("diffusers", "__call__", "the prompts, or num_images_per_prompt", local="batch_size"),
+    Setting("lightning", "_evaluation_step", "the validation DataLoader's batch_size"),
     Setting("lightning", "fit", "the DataLoader's batch_size, with accumulate_grad_batches"),
     Setting(
         "pytorch_lightning", "fit", "the DataLoader's batch_size, with accumulate_grad_batches"

@@ -21,7 +21,7 @@ class _Matcher:
     matcher_api_version, matcher_priority, matcher_identifier = 2, 100, "gpumem"
 
     def __init__(self, shell: Any) -> None:
-        self._shell = shell
+        self._shell, self.__qualname__ = shell, self.matcher_identifier
 
     def __call__(self, context: Any) -> dict[str, object]:
         from IPython.core.completer import SimpleCompletion
@@ -34,7 +34,8 @@ class _Matcher:
 
 
 def _hook(shell: Any, event: Any) -> list[str]:
-    return _candidates(shell, event.text_until_cursor)[1]
+    word, found = _candidates(shell, event.text_until_cursor)
+    return [each[len(word) - len(event.symbol) :] for each in found]  # its symbol has no dashes
 
 
 def register(shell: Any) -> None:

@@ -161,7 +161,9 @@ def test_outputs_go_only_after_a_confirmation_that_names_them_all(gpu, start_lab
 def test_status_bar_warning_palette_and_no_polling_unseen(machine, start_lab):
     settings = {"jupyter-gpumem/plugin": {"interval": 1, "threshold": 60}}
     lab = start_lab(machine, settings=settings)
-    write_notebook(lab.server, "a.ipynb", CUDA + "a = take(724)", "b = take(4096)")
+    write_notebook(
+        lab.server, "a.ipynb", CUDA + "a = take(724)", "b = take(4096)", "cuda.cuMemFree_v2(b)"
+    )
     polls = []
     lab.page.on("request", lambda r: "gpumem/snapshot" in r.url and polls.append(r))
     lab.page.clock.install()
@@ -190,6 +192,9 @@ def test_status_bar_warning_palette_and_no_polling_unseen(machine, start_lab):
     lab.page.keyboard.type("Free This Notebook")
     lab.page.get_by_role("menuitem", name="Free This Notebook").click()
     expect(lab.sidebar.row("a.ipynb")).to_contain_text("The kernel still holds 5.0 GiB.")
+    lab.run(2)
+    expect(status).to_have_text("GPU: 1.0 GiB")
+    expect(lab.page.locator(".jp-Notification-Status-Text")).to_have_text("0")
 
 
 def test_states_of_the_driver_and_the_server(machine, start_lab):

@@ -45,6 +45,17 @@ def embed(rows):
 
 CASES = [
     Case(
+        name="a-hidden-state-over-time-steps-is-no-leak",
+        mib=2048,
+        cells="cell = nn.GRUCell(64, 1024).cuda()\ndef train(rows):\n"
+        "    h = torch.zeros(rows, 1024, device='cuda')\n"
+        "    for _ in range(40): h = cell(torch.empty(rows, 64, device='cuda'), h)\n"
+        "    h.sum().backward()\n# %%\ntrain(3000)",
+        cause="too-large",
+        never=("detach",),
+        retry="train(500)",
+    ),
+    Case(
         name="a-sweep-keeps-its-trials",
         mib=2048,
         cells=SWEEP.format("dict(rate=rate, loss=loss, model=net, opt=opt)"),

@@ -266,3 +266,61 @@ def test_on_a_card(gpu, start_kernel, python_with, record_property, workload):
     record_property("fit", f"fit, {workload.name}: {answer['batch']} of a true {most}")
     assert runs
     assert answer["batch"] >= workload.least * most
+
+
+STYLES = {
+    "time steps": (
+        "batch_size",
+        "cell = nn.GRUCell(64, 2048).cuda(); batch_size = {n}",
+        "for _ in range(2):\n    h = torch.zeros(batch_size, 2048, device='cuda')\n"
+        "    for t in range(20): h = cell(torch.empty(batch_size, 64, device='cuda'), h)\n"
+        "    h.sum().backward()",
+    ),
+    "results as NumPy": (
+        "batch_size",
+        "loader, found = batches({n}, torch.zeros(2), count=2), []",
+        "with torch.no_grad():\n"
+        "    for x, in loader: found.append(wide(x.cuda()).mean(1).cpu().numpy())",
+    ),
+    "sequence first": (
+        "batch_size",
+        "batch_size, bptt = {n}, 16; source = torch.zeros(64, batch_size, 2, device='cuda')",
+        "for i in range(0, 32, bptt):\n    data = source[i:i + bptt]\n    wide(data).sum().backward()",
+    ),
+    "two views": (
+        "cfg.batch_size",
+        "import types; cfg = types.SimpleNamespace(batch_size={n})",
+        "for _ in range(2):\n    x = torch.zeros(2 * cfg.batch_size, 2).cuda()\n"
+        "    F.cross_entropy(wide(x), torch.arange(2 * cfg.batch_size).cuda()).backward()",
+    ),
+    "a global in forward": (
+        "bs",
+        "bs = {n}\nclass Net(nn.Module):\n    def forward(self, x): return wide(x).view(bs, 4, -1)\n"
+        "net = Net()",
+        "for x in [torch.zeros(bs, 2)] * 2: net(x.cuda()).sum().backward()",
+    ),
+    "literal slices": (
+        None,
+        "X, Y = torch.zeros(60_000, 2), torch.zeros(60_000, dtype=torch.long)",
+        "for _ in range(2): F.cross_entropy(wide(X[:{n}].cuda()), Y[:{n}].cuda()).backward()",
+    ),
+}
+
+
+def test_loops_in_many_styles(kernel):
+    kernel.run("wide = nn.Sequential(nn.Linear(2, 1 << 16), nn.ReLU()).cuda()")
+    for style, (setting, setup, loop) in STYLES.items():
+        kernel.run(setup.replace("{n}", "40000"))
+        kernel.run(loop.replace("{n}", "40000"), fails=True)
+        answer = fit(kernel)
+        assert answer["setting"] == setting, style
+        kernel.run("h = x = data = source = None; gm.free()")
+        kernel.run(f"{setup}\n{loop}".replace("{n}", str(answer["batch"])))
+        kernel.run(f"{setup}\n{loop}".replace("{n}", str(int(1.3 * answer["batch"]))), fails=True)
+        kernel.run("h = x = data = source = batch_size = None; gm.free()")
+
+
+def test_it_names_what_else_takes_the_room(kernel):
+    kernel.run(f"{MLP}; old = torch.empty(1 << 30, device='cuda')")
+    kernel.run(TRAIN.format(3000), fails=True)
+    assert "such as old" in fit(kernel)["notes"][-1]

@@ -111,7 +111,7 @@ STEP = """\
 _BATCH = "per_device_train_batch_size"
 
 
-def _trainer(name, setup, more="", start=64, sample="text"):
+def trainer(name, setup, more="", start=64, sample="text"):
     run = f"trainer = make({{n}}, {sample}{more})\ntrainer.train();"
     return Workload(name=name, setup=setup, run=run, start=start, setting=_BATCH)
 
@@ -185,15 +185,15 @@ def evaluate(batch_size):
         start=256,
         least=0.7,
     ),
-    _trainer("trainer-gpt2", GPT2),
-    _trainer("trainer-bf16", GPT2, ", bf16=True"),
-    _trainer("trainer-checkpointing", GPT2, ", gradient_checkpointing=True"),
-    _trainer(
+    trainer("trainer-gpt2", GPT2),
+    trainer("trainer-bf16", GPT2, ", bf16=True"),
+    trainer("trainer-checkpointing", GPT2, ", gradient_checkpointing=True"),
+    trainer(
         "trainer-lora",
         f"{GPT2}\nimport peft\n"
         "model = peft.get_peft_model(model, peft.LoraConfig(task_type='CAUSAL_LM'))",
     ),
-    _trainer(
+    trainer(
         "trainer-bert",
         f"{TRAINER}model = hf.BertForSequenceClassification(hf.BertConfig(num_hidden_layers=6))",
         sample="dict(input_ids=[5] * 256, attention_mask=[1] * 200 + [0] * 56, labels=1)",

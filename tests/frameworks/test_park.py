@@ -206,7 +206,7 @@ def test_what_a_raw_pointer_may_reach_stays_with_its_reason(notebook):
     notebook.run("result = gm.park()")
     assert notebook.value("result.parked") == 8000
     skipped = notebook.value("result.skipped")
-    words = ["exported", "__cuda_array_interface__", "copy-on-write", "no tensor"]
+    words = ["compiled code", "such as CuPy", "copy-on-write", "no tensor"]
     for word in words + ["MemPool"] * notebook.value("pooled is not twin"):
         assert [reason for reason in skipped if word in reason], word
     assert sum(skipped.values()) == notebook.value("torch.cuda.memory_allocated()")

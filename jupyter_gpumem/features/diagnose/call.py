@@ -98,7 +98,8 @@ class FailedCall:
             if self.loader and not reach.is_users(frame.module):
                 continue
             where = "" if frame.is_cell else f", in {frame.function}(),"
-            for path in frame.loops.added_to | frame.loops.assigned if frame.loops else ():
+            own = frame.loops
+            for path in (own.added_to | own.assigned) - own.one_step if own else ():
                 place = (
                     paths.resolve(path, frame.scope) if paths.head(path) in frame.scope else None
                 )

@@ -227,7 +227,9 @@ def _too_large(shortfall: Shortfall, released: int) -> tuple[str, str]:
         start = start if batch == 1 else "It asked for as much as before, so a rerun cannot help"
         return summary, f"{start}: shrink or tile the input, or use half precision.{no_grad}"
     advice = f"Try a smaller batch{', by ' + call['setting'] if call['setting'] else ''}."
-    trust = 0.8 if call["has_graph"] else 0.5  # only a graph shows how far the pass had come
+    if batch and shortfall.facts["can_fit"]:  # which measures what the rest only estimates
+        return summary, f"{advice[:-1]}: {batch:,} is too many.{no_grad}"
+    trust = 0.6 if call["has_graph"] else 0.5  # only a graph shows how far the pass had come
     if batch and (fits := int(trust * batch * room / step)) > 0:
         advice = f"{advice[:-1]}: about {min(fits, batch - 1):,} in place of {batch:,}."
     return summary, advice + no_grad

@@ -89,6 +89,8 @@ class Failures:
             return errors.other_shortage(error, self._frameworks) if error else []
         facts["cell_id"] = getattr(result.info, "cell_id", None) if result else None
         facts["can_fit"] = not isinstance(self.step, str)
+        if not isinstance(self.step, str):  # it knows which dimension is the batch
+            facts["call"]["batch"] = self.step.batch
         facts["repeated"] = self.latest is not None and _need(self.latest) == _need(facts)
         self.latest, self.is_current = facts, True
         return []
@@ -96,7 +98,8 @@ class Failures:
 
 def _need(facts: Facts) -> tuple[object, ...]:
     figures = facts["call"]["requested"], facts["allocated"], facts["free"], facts["cap"]
-    return tuple((figure or 0) // (16 * MIB) for figure in figures)
+    sizes = ((figure or 0) // (16 * MIB) for figure in figures)
+    return *sizes, facts["call"]["shape"][1:], facts["call"]["model"].get("weights")
 
 
 def _read(adapters: list[Framework]) -> Reading:

@@ -20,6 +20,7 @@ class Loops(NamedTuple):
     added_to: set[str]  # the paths of what each pass adds to
     assigned: set[str]  # the names that each pass gives a new value
     stale: set[str]  # those that still have the value of the pass before
+    one_step: set[str]  # those whose graph is begun anew for each backward pass, which needs it
     in_comprehension: bool
     on_line: set[str]  # the paths that the line reads
     made: set[str]  # the names that earlier statements of a cell, or this compound one, have bound
@@ -38,10 +39,36 @@ def around(code: types.CodeType, line: int) -> Loops:
         added_to=set(filter(None, map(_added_to, nodes))),
         assigned={node.id for node in stores},
         stale={n.id for n in stores} - {n.id for n in stores if n.lineno < line + is_shared},
+        one_step=_one_step(tree, enclosing),
         in_comprehension=any(isinstance(node, _COMPREHENSIONS) for node in enclosing),
         on_line={path for each in statement for path in used_by(ast.unparse(each))},
         made={node.id for node in names if isinstance(node.ctx, ast.Store)},
     )
+
+
+def _names(node: ast.AST, context: type) -> set[str]:
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is context}
+
+
+def _one_step(tree: ast.AST, enclosing: list[ast.AST]) -> set[str]:
+    """As a hidden state is over time steps. It is judged in the innermost block with a backward."""
+    for block in reversed([tree, *(each for each in enclosing if isinstance(each, _LOOPS))]):
+        nodes = [block]
+        for node in nodes:
+            children = ast.iter_child_nodes(node)
+            nodes += (c for c in children if c in enclosing or not isinstance(c, _LOOPS))
+        ends = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "backward"]
+        if not ends:
+            continue
+        needed = {name for each in ends for name in _names(each, ast.Load)}
+        flows = [n for n in nodes if isinstance(n, (ast.Assign, ast.AugAssign, ast.Expr))]
+        for node in sorted(flows, key=lambda each: (-each.lineno, -each.col_offset)):
+            if needed & (_names(node, ast.Store) | {_added_to(node)}):
+                needed |= _names(node, ast.Load)
+        assigned = (n for n in flows if isinstance(n, ast.Assign))
+        anew = {name for n in assigned for name in _names(n, ast.Store) - _names(n, ast.Load)}
+        return needed if block is tree else needed & anew
+    return set()
 
 
 def _is_simple(statement: ast.stmt) -> bool:

@@ -105,7 +105,7 @@ class _Fitting:
         needed = trial.peak(max(batch, 1))
         self._tell(words.verdict(step, trial, batch, needed, is_checked=check))
         options = list(self._options(batch))
-        notes = [self._room.first, *step.notes, *trial.assumed]
+        notes = [self._room.first, *step.notes, *trial.assumed, words.others(trial, self._facts)]
         if batch and not check and (trial.margin > 0.1 or not trial.fits(batch, carefully=True)):
             notes.append(words.CHECK_IT)
         for note in filter(None, notes):

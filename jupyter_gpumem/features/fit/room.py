@@ -47,7 +47,10 @@ def find(context: Context, step: Step, facts: Facts | None) -> Room:
         released: set[Any] = {address for each in dropped + left for _, address in each.blocks}
         size, names = sum(h.bytes for h in left), sorted({h.root.name for h in left})
         is_kept = facts and facts["call"]["kept"] and any(h.bytes >= MIB for h in dropped)
-    steps = [remedies.step(name) for name in names]
+    steps = [
+        remedies.step(name, f"{name}, which each pass makes anew" if name == names[-1] else name)
+        for name in names
+    ]
     if facts and is_kept:
         steps += facts["call"]["cleanup"]
     line = remedies.typed(remedies.from_steps(steps))

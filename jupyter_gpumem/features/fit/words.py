@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ...core.messages import Facts
+from ...core.remedies import listed
 from ...core.sizes import MIB, format_bytes
 from ...frameworks.capabilities.replaying import Change, Step, Trial
 
@@ -48,3 +50,16 @@ def together(step: Step, codes: list[str], batch: int) -> str:
     if batch:
         return f"  Only all of these together allow {_set(step, batch)}: {'  '.join(codes)}"
     return "  No setting makes it fit. Use a smaller or quantized model, or train a part with LoRA."
+
+
+def others(trial: Trial, facts: Facts | None) -> str:
+    if trial.others < trial.available / 8:
+        return ""
+    held = (
+        [each["label"] for each in facts["entries"] if each["code"] == "variables"] if facts else []
+    )
+    such_as = f", such as {listed(held, most=3)}," if held else ""
+    return (
+        f"Values that the step does not use{such_as} hold {format_bytes(trial.others)}. "
+        "Without them a larger batch fits; `%gpumem why` shows how to release each."
+    )

@@ -100,7 +100,7 @@ class TorchTracer(Tracer):
             self._on_import()
 
     def peak_since(self, ordinal: int, start: float) -> tuple[int, bool] | None:
-        if not (self._is_ours or self._is_the_users) or not self._read():
+        if not (self._is_ours or self._is_the_users):
             return None
         snapshot = sys.modules["torch"].cuda.memory._snapshot()
         trace = snapshot["device_traces"][ordinal]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import time
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -220,11 +221,20 @@ class Reads(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 # A float serves for a log, and raises if it is used as a size.
                 is_flag = first.dtype == torch.bool
                 return (bool(first) if is_flag else 1.0) if name == "item" else "1"
+            if name in _EXPORTS and not _is_in_a_model():  # as for a metric, or for the results
+                with unfaked():
+                    zeros = torch.zeros((), dtype=first.dtype, device="cpu").expand(first.shape)
+                    return func(zeros, *args[1:], **(kwargs or {}))
             raise CannotReplayError(_READS[name])
         return func(*args, **(kwargs or {}))
 
 
+def _is_in_a_model() -> bool:
+    return any(frame.f_code.co_name == "_call_impl" for frame, _ in traceback.walk_stack(None))
+
+
+_EXPORTS = ("numpy", "tolist", "__array__")
 _READS = dict.fromkeys(("item", "__format__", "__repr__"), "")
 _READS |= dict.fromkeys(("__int__", "__index__"), "it reads an integer from a computed tensor")
-_READS |= dict.fromkeys(("numpy", "tolist", "__array__"), "it reads a computed tensor's values")
+_READS |= dict.fromkeys(_EXPORTS, "its model reads a computed tensor's values")
 _READS |= {"data_ptr": "it calls a custom kernel"}

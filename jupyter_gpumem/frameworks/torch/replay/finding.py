@@ -28,6 +28,8 @@ def given(arguments: Sequence[Any], is_users: IsUsers) -> Step | None:
         return None
     if batch is None:
         raise ValueError("a model needs a batch too, as in gm.fit(model, batch, optimizer, loss)")
+    if isinstance(batch, torch.utils.data.DataLoader):
+        batch = trainers.largest_batch(batch, batch.batch_size or 1)
     if is_a(first, "lightning", "LightningModule") and optimizer is None and loss is None:
         return trainers.Lightning(first, batch, "training_step", is_users, 10)
     return Given((first, batch, optimizer, loss), is_users)

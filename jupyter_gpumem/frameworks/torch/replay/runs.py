@@ -137,6 +137,9 @@ class Run:
             self._tensors.trace.finish()
 
     def _prepare(self) -> None:
+        for members in map(vars, self.modules):
+            if type(members.get("batch_size")) is int and members["batch_size"] == self._step.batch:
+                members["batch_size"] = self.size
         for optimizer in self.optimizers:
             most = max(map(len, optimizer.state.values()), default=0)
             is_whole = all(len(each) == most > 1 or most == 1 for each in optimizer.state.values())
@@ -190,12 +193,12 @@ def _undisturbed(device: Any) -> Iterator[None]:
         yield
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: Exception, batch: int) -> str:
     if isinstance(error, CannotReplayError):
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
-    text = str(error).partition("\n")[0][:200]
-    return f"a copy of it raised {type(error).__name__} in {last.name}(): {text}"
+    text = str(error).partition("\n")[0][:200].rstrip(".")
+    return f"a copy of it, at a batch of {batch}, raised {type(error).__name__} in {last.name}(): {text}"
 
 
 def check(step: Replayed, batch: int) -> bool:
@@ -204,7 +207,7 @@ def check(step: Replayed, batch: int) -> bool:
     except torch.cuda.OutOfMemoryError:
         fits = False
     except Exception as error:
-        raise CannotReplayError(_reason(error)) from None
+        raise CannotReplayError(_reason(error, batch)) from None
     else:
         fits = True
     gc.collect()
@@ -251,7 +254,7 @@ class Replay(Trial):
         try:
             run.go()
         except Exception as error:
-            reason = _reason(error)
+            reason = _reason(error, batch)
         finally:
             strays.follow(recorder.fakes)
         if reason:

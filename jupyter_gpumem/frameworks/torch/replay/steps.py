@@ -34,14 +34,13 @@ class TorchStep(Step):
         batch: int | None = None,
         left_out: Iterable[object] = (),
     ) -> None:
-        """Without a `batch` that the inputs bear out, it is their first dimension."""
+        """Without a `batch`, it is the first dimension of the inputs."""
         self.state = specs.blueprint(state, is_users, left_out, seconds)
         self.inputs = specs.blueprint(inputs, is_users, (), seconds)
         given = [each for each in specs.specs_in(self.inputs) if each.shape]
         if not (given or batch):
             raise CannotReplayError("no batch was found among its inputs")
-        is_borne_out = batch and (not given or any(batch in each.shape for each in given))
-        self.batch = batch if batch and is_borne_out else given[0].shape[0]
+        self.batch = batch or given[0].shape[0]
         largest = max(
             given, key=lambda each: each.storage.bytes * (not each.is_slice), default=None
         )
@@ -61,7 +60,7 @@ class TorchStep(Step):
         sample = list(shape)
         if self.batch in sample:
             sample.remove(self.batch)
-        self.shapes = f"for samples of shape {tuple(sample)}"
+        self.shapes = f"for samples of shape {tuple(sample)}" if sample else ""
 
     @property
     def ordinal(self) -> int:

@@ -22,7 +22,7 @@ _SAMPLES = 512  # how many a look at the data set reads
 _LIGHTNING_STEPS = ("validation_step", "test_step", "predict_step")
 
 
-def _longest(batches: Iterable[Any], size: int) -> Any:
+def largest_batch(batches: Iterable[Any], size: int) -> Any:
     """The largest of the first batches. Reading them draws no random numbers."""
     from .fakes import tensors_in
 
@@ -68,7 +68,7 @@ class Trainer(TorchStep):
         vars(reader.accelerator)["prepare"] = lambda loader: loader
         size = reader._train_batch_size = trainer.args.per_device_train_batch_size
         with torch.random.fork_rng([]):
-            return cls(trainer, _longest(reader.get_train_dataloader(), size), is_users, 10)
+            return cls(trainer, largest_batch(reader.get_train_dataloader(), size), is_users, 10)
 
     def code(self) -> dict[Change, str]:
         return super().code() | {
@@ -165,7 +165,7 @@ class Lightning(TorchStep):
     def after_a_run(cls, trainer: Any, is_users: IsUsers) -> Lightning:
         if trainer.lightning_module is None or trainer.train_dataloader is None:
             raise ValueError("this trainer has not seen a model yet; call gm.fit(module, batch)")
-        batch = _longest(trainer.train_dataloader, _SAMPLES // 8)
+        batch = largest_batch(trainer.train_dataloader, _SAMPLES // 8)
         return cls(trainer.lightning_module, batch, "training_step", is_users, 10)
 
     def code(self) -> dict[Change, str]:
