@@ -82,10 +82,11 @@ class Learner:
             x = torch.empty(self.config["batch_size"], 512, 256, device="cuda")
             loss = self.net(x).square().mean()
             loss.backward(); opt.step(); opt.zero_grad()
-model = nn.Sequential(*[Block() for _ in range(4)]).cuda(); opt = torch.optim.Adam(model.parameters())""",
+model = nn.Sequential(*[Block() for _ in range(4)]).cuda()
+opt = torch.optim.Adam(model.parameters())""",
         run="Learner({'batch_size': {n}}).fit()",
         start=256,
-        setting=None,
+        setting="self.config['batch_size']",
     ),
     trainer(
         "trainer-llama",

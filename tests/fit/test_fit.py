@@ -285,7 +285,8 @@ STYLES = {
     "sequence first": (
         "batch_size",
         "batch_size, bptt = {n}, 16; source = torch.zeros(64, batch_size, 2, device='cuda')",
-        "for i in range(0, 32, bptt):\n    data = source[i:i + bptt]\n    wide(data).sum().backward()",
+        "for i in range(0, 32, bptt):\n    data = source[i:i + bptt]\n"
+        "    wide(data).sum().backward()",
     ),
     "two views": (
         "cfg.batch_size",
@@ -295,7 +296,8 @@ STYLES = {
     ),
     "a global in forward": (
         "bs",
-        "bs = {n}\nclass Net(nn.Module):\n    def forward(self, x): return wide(x).view(bs, 4, -1)\n"
+        "bs = {n}\nclass Net(nn.Module):\n"
+        "    def forward(self, x): return wide(x).view(bs, 4, -1)\n"
         "net = Net()",
         "for x in [torch.zeros(bs, 2)] * 2: net(x.cuda()).sum().backward()",
     ),

@@ -91,6 +91,7 @@ class Failures:
         facts["can_fit"] = not isinstance(self.step, str)
         if not isinstance(self.step, str):  # it knows which dimension is the batch
             facts["call"]["batch"] = self.step.batch
+            facts["call"]["trains"] |= self.step.trains
         facts["repeated"] = self.latest is not None and _need(self.latest) == _need(facts)
         self.latest, self.is_current = facts, True
         return []

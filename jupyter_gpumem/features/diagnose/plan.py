@@ -95,11 +95,12 @@ def cheapest(actions: Sequence[Action], shortfall: Shortfall) -> list[Action] | 
             other._replace(bytes=other.bytes - TOLERANCE // len(rest)) for other in rest
         ):
             chosen = rest
-    for action in sorted(costless(actions, shortfall), key=lambda action: -action.bytes):
-        spare = sum(each.bytes for each in chosen) - max(shortfall.on_gpu, shortfall.under_cap)
-        # Even a request that stands alone may be the first of two.
-        is_tight = spare < shortfall.requested and not any(each.cost for each in chosen)
-        if action not in chosen and (not shortfall.is_exact or is_tight):
+    # Even a request that stands alone may be the first of two, if there is room to be had for both.
+    free = sorted(costless(actions, shortfall), key=lambda action: -action.bytes)
+    twice = max(shortfall.on_gpu, shortfall.under_cap) + shortfall.requested
+    is_cheap = sum(each.bytes for each in free) >= twice and not any(each.cost for each in chosen)
+    for action in (each for each in free if each not in chosen):
+        if not shortfall.is_exact or (is_cheap and sum(each.bytes for each in chosen) < twice):
             chosen.append(action)
     return sorted(chosen, key=lambda action: -action.bytes)
 

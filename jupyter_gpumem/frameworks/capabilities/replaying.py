@@ -46,6 +46,7 @@ class Step(ABC):
 
     setting = ""  # the name of its batch size
     batch = 1
+    trains = True
     shapes = ""  # as in "at 512 tokens"
     leftovers: Collection[str] = ()  # the variables that each pass makes anew
     notes: Sequence[str] = ()

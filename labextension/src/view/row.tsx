@@ -1,6 +1,6 @@
 import type { JSX } from 'preact';
 import { useContext, useRef, useState } from 'preact/hooks';
-import { fewest, formatBytes, formatPids, formatState } from '../format';
+import { fewest, formatBytes, formatPids, formatState, shorten } from '../format';
 import type { Answer, Device, Holder, Use } from '../types';
 import { LimitEditor, RowButtons } from './buttons';
 import { LeakNotice } from './cells';
@@ -40,10 +40,11 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
   const answer = store.answers.get(holder.id);
   const hasTwin = store.snapshot?.holders.some(each => each.name === name && each.id !== holder.id);
   const brief = summary(holder, use);
+  const short = shorten(name, 64);
   const title =
     hasTwin && !(device && brief.includes('pid'))
-      ? `${name} (${formatPids(holder.pids.slice(0, 1))})`
-      : name;
+      ? `${short} (${formatPids(holder.pids.slice(0, 1))})`
+      : short;
   const current = host.isCurrent(holder);
   const calledOut = holder.stray || holder.state === 'unused' || holder.state === 'detached';
   const state = gone ? 'gone' : holder.stray ? 'stray' : formatState(holder);
@@ -87,7 +88,9 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
               {title}
             </button>
           ) : (
-            <span class="gpumem-name">{title}</span>
+            <span class="gpumem-name" title={name}>
+              {title}
+            </span>
           )}
         </div>
         <span class="gpumem-amount">{amount(holder, use, device)}</span>

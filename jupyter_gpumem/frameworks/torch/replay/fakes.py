@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import importlib
 import time
@@ -43,7 +44,7 @@ class Recorder(_dispatch.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, trace: Trace, device: Any) -> None:
         super().__init__()
         self.trace, self.device, self.assumed = trace, device, set[str]()
-        self.operations, self.fakes = set[str](), list[weakref.ref[Any]]()
+        self.operations, self.fakes = collections.Counter[str](), list[weakref.ref[Any]]()
         self._mode = _fake.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # by storage
         self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -132,7 +133,7 @@ class Recorder(_dispatch.TorchDispatchMode):  # type: ignore[misc]
             raise CannotReplayError(f"PyTorch has no fake form of {func.name()}") from None
         made = tensors_in(result)
         self._mirror(func, args, kwargs, made, is_known)
-        self.operations.add(name)
+        self.operations[name] += 1
         for each in made:
             self._follow(each, scratch.kept_behind(name, args))
         if made and made[0].fake_device.type == "cuda":
@@ -195,7 +196,7 @@ class Recorder(_dispatch.TorchDispatchMode):  # type: ignore[misc]
             device = tensors_in(args)[0].fake_device
             real = self._real(func, args, kwargs)
             return _tree.tree_map_only(torch.Tensor, lambda t: self._as_fake(t).to(device), real)
-        return NotImplemented
+        return scratch.results(name, args)
 
     def _nonzero(self, mask: Any) -> Any:
         count, values = mask.numel(), getattr(mask, VALUES, None)

@@ -25,7 +25,7 @@ from .traces import Trace
 
 _LAZY_KERNELS = 256 * MIB  # a card loads them as they are first used
 _SPARE, _LARGER = 32 * MIB, 1.04
-_CUDNN = re.compile("convolution|rnn|lstm|gru")
+_CUDNN = re.compile("convolution|_cudnn_rnn|_thnn_fused_(lstm|gru)_cell")
 _UNMODELLED = re.compile("cudaMallocAsync|max_split_size_mb|roundup_power2|max_non_split")
 
 
@@ -137,7 +137,7 @@ class Run:
             self._tensors.trace.finish()
 
     def _prepare(self) -> None:
-        for members in map(vars, self.modules):
+        for members in [each.__dict__ for each in self.modules]:
             if type(members.get("batch_size")) is int and members["batch_size"] == self._step.batch:
                 members["batch_size"] = self.size
         for optimizer in self.optimizers:
@@ -198,7 +198,8 @@ def _reason(error: Exception, batch: int) -> str:
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
     text = str(error).partition("\n")[0][:200].rstrip(".")
-    return f"a copy of it, at a batch of {batch}, raised {type(error).__name__} in {last.name}(): {text}"
+    raised = f"{type(error).__name__} in {last.name}()"
+    return f"a copy of it, at a batch of {batch}, raised {raised}: {text}"
 
 
 def check(step: Replayed, batch: int) -> bool:
@@ -263,7 +264,8 @@ class Replay(Trial):
             trace.sizes[n] = _workspaces(self._segments)[is_backward]
         self.roles = +run.roles
         self.assumed = sorted({*self.assumed, *recorder.assumed})
-        if any(map(_CUDNN.search, recorder.operations)):  # whose workspaces are not seen
+        # cuDNN's workspaces are not seen. One call in each pass is a transformer's patches.
+        if sum(n for name, n in recorder.operations.items() if _CUDNN.fullmatch(name)) > 2:
             self.margin = 0.2
         return trace
 
@@ -279,7 +281,7 @@ class Replay(Trial):
         return self._traces[-1]
 
     def refine(self, batch: int) -> bool:
-        """A size that grows faster than the batch is safe between two traces, and not beyond."""
+        """Far beyond two traces, a step may take other paths."""
         if is_beyond := batch > 1.25 * max(each.batch for each in self._traces):
             self._traces.append(self._trace(batch))
         return is_beyond

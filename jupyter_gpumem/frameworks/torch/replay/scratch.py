@@ -30,6 +30,18 @@ def kept_behind(name: str, arguments: Sequence[Any]) -> int:
     return _bytes(arguments[0]) if name in _UNREDUCED else 0
 
 
+def results(name: str, arguments: Sequence[Any]) -> Any:
+    """Of the operations that PyTorch has no fake form of, or else NotImplemented."""
+    if name == "_thnn_fused_gru_cell":
+        hidden = arguments[2]
+        return hidden.new_empty(hidden.shape), hidden.new_empty(len(hidden), 5 * hidden.shape[1])
+    if name == "_thnn_fused_gru_cell_backward":
+        new, (rows, width) = arguments[0].new_empty, arguments[0].shape
+        biases = [new(3 * width) if arguments[2] else None for _ in range(2)]
+        return new(rows, 3 * width), new(rows, 3 * width), new(rows, width), *biases
+    return NotImplemented
+
+
 def during(name: str, arguments: Sequence[Any]) -> Iterator[Scratch]:
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     if name in _COPY_STRIDED:

@@ -23,7 +23,6 @@ AUTOCAST = 'with torch.autocast("cuda", torch.bfloat16):'
 class TorchStep(Step):
     moves_to_gpu = False  # whether its model and batch are to be put on the GPU first
     passes: int | None = None
-    trains = True
 
     def __init__(
         self,

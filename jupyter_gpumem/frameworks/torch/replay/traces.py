@@ -30,9 +30,16 @@ class Trace:
         self.passes = [list(_sorting_frees(each)) for each in self.passes if each]
 
     def between(self, other: Trace, batch: float) -> Trace:
-        """Each size on the line through two traces that have the same passes."""
-        share = (batch - self.batch) / (other.batch - self.batch)
-        sizes = [max(0, math.ceil(a + (b - a) * share)) for a, b in zip(self.sizes, other.sizes)]
+        """Each size on the line through two traces that have the same passes, or on the power
+        curve where it grows faster than the batch, as the scores of all pairs do."""
+        share, ratio = (batch - self.batch) / (other.batch - self.batch), other.batch / self.batch
+        power = math.log(batch / self.batch, ratio)
+        sizes = [
+            math.ceil(
+                a * (b / a) ** power if b > 1.5 * a * ratio > 0 else max(0, a + (b - a) * share)
+            )
+            for a, b in zip(self.sizes, other.sizes)
+        ]
         return replace(self, batch=batch, sizes=sizes)
 
     def size(self, n: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -71,16 +72,16 @@ class Variables:
         return {name: value for name, value in values.items() if type(value) is int and value > 0}
 
     def _configured(self, names: Iterable[str]) -> dict[str, int]:
-        """By their source text, as in `cfg.batch_size` and `config['bs']`."""
-        found: dict[str, Any] = {}
-        for name in sorted(names):
-            value = self.values.get(name)
-            if type(value) is dict and len(value) < 200:
-                found |= {f"{name}[{k!r}]": v for k, v in value.items() if _is_size(k)}
-            elif not is_any(value, types.ModuleType, torch.Tensor, torch.utils.data.DataLoader):
-                members = [*vars(type(value)).items(), *attributes(value)]
-                found |= {f"{name}.{k}": v for k, v in members if _is_size(k)}
-        return {path: value for path, value in found.items() if type(value) is int and value > 0}
+        """By their source text, as in `cfg.batch_size` and `self.config['bs']`."""
+        found = {}
+        places = [(name, self.values.get(name), 0) for name in sorted(names)]
+        for path, value, depth in places:
+            for suffix, key, member in _members(value):
+                if _is_size(key) and type(member) is int and member > 0:
+                    found[path + suffix] = member
+                elif depth == 0:
+                    places.append((path + suffix, member, 1))
+        return found
 
     def batch(self, block: slices.Block, used: set[str], given: list[Any]) -> tuple[str, int, str]:
         """The setting, its value, and the DataLoader that has it. The inputs must bear it out."""
@@ -115,6 +116,18 @@ class Variables:
         names = {setting, *filter(_is_size, self.values), *(given if batch > 1 else ())}
         found: Mapping[str, int] = self.integers(names) | self._configured(used)
         return {name for name, size in found.items() if size == batch}
+
+
+def _members(value: Any) -> list[tuple[str, object, object]]:
+    """Of what may be a configuration: each one's source text, key and value."""
+    if type(value) is dict:
+        keys = [key for key in itertools.islice(value, 200) if type(key) is str]
+        return [(f"[{key!r}]", key, value[key]) for key in keys]
+    others = type, types.ModuleType, torch.Tensor, torch.nn.Module, torch.utils.data.DataLoader
+    if is_any(value, *others) or introspect.package(type(value)) == "builtins":
+        return []
+    own = [*introspect.read(type, "__dict__", type(value)).items(), *attributes(value)]
+    return [(f".{name}", name, each) for name, each in own[:200] if not name.startswith("_")]
 
 
 def _is_size(name: object) -> bool:
