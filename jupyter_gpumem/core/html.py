@@ -8,7 +8,7 @@ from html import escape
 from .sizes import format_bytes
 from .text import Row, Section, printable
 
-_CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0"
+_CELL = "text-align:left;vertical-align:top;word-wrap:break-word;padding:2px 12px 2px 0"
 _QUIET = "color:var(--jp-content-font-color2,#616161)"
 _COLOURS = {  # as in the panel
     "weights": "#2f84d6",
@@ -39,7 +39,7 @@ def _bar(share: float | None) -> str:
     if share is None:
         return ""
     return (
-        '<div style="max-width:100px;min-width:24px;margin-top:4px;'
+        '<div style="width:90%;margin-top:4px;'
         'background:var(--jp-layout-color2,#eee)">'
         f'<div style="height:8px;width:{max(1, min(100, round(share * 100)))}%;'
         'background:var(--jp-brand-color1,#1976d2)"></div></div>'
@@ -70,9 +70,9 @@ def _row(row: Row) -> str:
     )
     return (
         '<tr style="background:none">'
-        f'<td style="{_CELL};padding-left:12px;width:14em;overflow-wrap:anywhere">{name}</td>'
+        f'<td style="{_CELL};padding-left:12px">{name}</td>'
         f'<td style="{_CELL};text-align:right;white-space:nowrap">{_text(row.amount)}</td>'
-        f'<td style="{_CELL};width:{15 * (row.share is not None)}%">{_bar(row.share)}</td>'
+        f'<td style="{_CELL};padding-right:0">{_bar(row.share)}</td>'
         f'<td style="{_CELL};{_QUIET}">{details}</td></tr>{code * bool(lines)}'
     )
 
@@ -84,7 +84,13 @@ def table(leading: Sequence[str], parts: Sequence[Section], trailing: Sequence[s
         + "".join(map(_row, section.rows))
         for section in parts
     )
-    grid = f'<table style="margin:0;table-layout:auto;font-size:inherit">{rows}</table>'
+    # With fixed columns, a long name cannot push the rest off a narrow screen.
+    has_bars = any(row.share is not None for section in parts for row in section.rows)
+    columns = "".join(
+        f'<col style="width:{each}"/>' for each in ("34%", "6.5em", f"{12 * has_bars}%")
+    )
+    style = "margin:0;table-layout:fixed;width:100%;max-width:920px;font-size:inherit"
+    grid = f'<table style="{style}"><colgroup>{columns}</colgroup>{rows}</table>'
     return (
         '<div class="gpumem-static tex2jax_ignore mathjax_ignore">'
         f"{_paragraphs(leading)}{grid if parts else ''}{_paragraphs(trailing)}</div>"

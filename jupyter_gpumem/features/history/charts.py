@@ -78,7 +78,7 @@ def _moved(gpu: CellOnGpu) -> int:
 def _runs_added_up(series: Series) -> list[tuple[Cell, CellOnGpu, int]]:
     """The runs of one cell as one, under its latest. An error stays by itself."""
     groups: dict[object, Series] = {}
-    for cell, gpu in series:
+    for cell, gpu in (each for each in series if each[0].event != "park"):  # it changes nothing
         is_apart = cell.event or not cell.source
         groups.setdefault(id(cell) if is_apart else cell.source, []).append((cell, gpu))
     found = []
@@ -168,8 +168,8 @@ def bars(title: str, series: Series) -> str:
     )
     keys = [("■", _BLUE, "in use"), ("■", _PALE, "cached"), ("―", "#8c8c8c", "peak")]
     keys += ((*_MARKS[e], e) for e in dict.fromkeys(cell.event for cell, _ in shown) if e)
-    legend = "&emsp;".join(
-        f'<span style="color:{c}">{sign}</span> {name}' for sign, c, name in keys
+    legend = "&emsp; ".join(
+        f'<span style="color:{c}">{sign}</span>&#160;{name}' for sign, c, name in keys
     )
     return (
         '<div style="max-width:720px;font-size:11px;line-height:14px">'
