@@ -87,7 +87,7 @@ def table(leading: Sequence[str], parts: Sequence[Section], trailing: Sequence[s
     # With fixed columns, a long name cannot push the rest off a narrow screen.
     has_bars = any(row.share is not None for section in parts for row in section.rows)
     columns = "".join(
-        f'<col style="width:{each}"/>' for each in ("34%", "6.5em", f"{12 * has_bars}%")
+        f'<col style="width:{each}"/>' for each in ("34%", "6.5em", "12%" if has_bars else "1px")
     )
     style = "margin:0;table-layout:fixed;width:100%;max-width:920px;font-size:inherit"
     grid = f'<table style="{style}"><colgroup>{columns}</colgroup>{rows}</table>'

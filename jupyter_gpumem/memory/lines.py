@@ -31,8 +31,9 @@ class Lines:
                 line += _blank_lines(text)
                 if timed and text.lstrip().startswith("%%"):
                     line += _blank_lines(text.lstrip().partition("\n")[2]) + timed
-                is_the_magic = text.lstrip().startswith("%%") and line == _blank_lines(text) + 1
-                found += [] if found and is_the_magic else [(count, line)]
+                    timed = 0
+                is_a_magic = "".join(text.splitlines()[line - 1 : line]).lstrip().startswith("%%")
+                found += [] if found and is_a_magic else [(count, line)]
         places = dict.fromkeys(f"In[{count}]:{line}" for count, line in found[:1] + found[-1:])
         return " via ".join(places) or None
 

@@ -81,12 +81,11 @@ class GpumemMagics(Magics):
         __tracebackhide__ = True
         shell = self.shell
         source = shell.transform_cell(cell)
-        # With a line for the magic, the numbers in a traceback or an origin are the editor's.
-        source = "\n" * (1 + cell[: len(cell) - len(cell.lstrip())].count("\n")) + source.lstrip(
-            "\n"
-        )
-        count = len(shell.history_manager.input_hist_raw) - 1
-        name = shell.compile.cache(source, count, raw_code=f"%%gpumem\n{cell}")
+        # With lines for the magics above it, the numbers in an origin are the editor's.
+        inputs = shell.history_manager.input_hist_raw
+        above = inputs[-1].lstrip().rpartition(cell.strip())[0] if cell.strip() else ""
+        source, count = "\n" * above.count("\n") + source.lstrip("\n"), len(inputs) - 1
+        name = shell.compile.cache(source, count, raw_code=above + cell.lstrip())
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         exec(shell.compile(tree, name, "exec"), shell.user_global_ns, shell.user_ns)
@@ -128,7 +127,7 @@ def load(shell: InteractiveShell) -> None:
     cells = magics._session.cells
     shell.register_magics(magics)
     completion.register(shell)
-    cells.before.append(magics.free_traceback)
+    cells.before.insert(0, magics.free_traceback)  # so that the history does not credit the cell
     cells.after.append(magics.explain)
 
 

@@ -50,6 +50,7 @@ class Actions:
         self._manager = server.kernel_manager
         self._latest: dict[tuple[str, str], _Request] = {}  # by holder and command
         self._batches: dict[str, dict[str, asyncio.Task[Answer]]] = {}  # the same, if queued
+        self._waiting_tasks: dict[str, list[asyncio.Task[Answer]]] = {}  # also those since replaced
         self._deferred: dict[str, Answer] = {}
         self._begun: weakref.WeakSet[asyncio.Task[Answer]] = weakref.WeakSet()
 
@@ -96,10 +97,14 @@ class Actions:
 
     def cancel(self, holder_id: str) -> Answer:
         """Withdraw what waits for the running cell. The agent drops a request whose caller left."""
-        batch = self._batches.get(holder_id, {})
-        names = [name for name, task in batch.items() if task not in self._begun and task.cancel()]
+        batch, waiting = self._batches.get(holder_id, {}), self._waiting_tasks.pop(holder_id, [])
+        # The latest goes first, so that each limit gives way to the one before it.
+        withdrawn = [
+            each for each in reversed(waiting) if each not in self._begun and each.cancel()
+        ]
+        names = [name for name, task in batch.items() if task in withdrawn]
         if not names:
-            return refused("Nothing is waiting: it has already begun.")
+            return refused("No action is waiting for a cell to end.")
         for name in names:
             del batch[name]
         if not batch:
@@ -143,6 +148,7 @@ class Actions:
         batch = self._batches.setdefault(holder.id, {})
         batch.pop(command, None)
         batch[command] = task
+        self._waiting_tasks.setdefault(holder.id, []).append(task)
 
         def record(answer: Answer) -> None:
             self._deferred[holder.id] = {**answer, "action": [*batch][-1], "time": time.time()}
@@ -151,6 +157,7 @@ class Actions:
             done = all(each.done() and not each.cancelled() for each in batch.values())
             if done and self._batches.get(holder.id) is batch:
                 del self._batches[holder.id]
+                self._waiting_tasks.pop(holder.id, None)
                 record(_together([each.result() for each in batch.values()]))
 
         record(self._waiting(holder.id, command))

@@ -79,6 +79,10 @@ def test_an_origin_has_its_caller_and_the_right_cell(gpu, start_kernel, python_w
     helper = notebook.run("def make():\n    return torch.empty(UNIT // 4, device='cuda')").count
     called = notebook.run("pass\nmade = make(); grown.append(make())").count
     body = notebook.run("%%gpumem\n\npass\nown = torch.empty(UNIT // 4, device='cuda')").count
+    one = "torch.empty(UNIT // 4, device='cuda')"
+    stacked = notebook.run(f"%%gpumem\n%%time\ninner = {one}").count
+    reverse = notebook.run(f"%%time\n%%gpumem\nouter = {one}").count
     origins = notebook.value("{p.label: p.origin for p in gm.why().devices[0].parts}")
     assert origins["made"] == origins["grown[...]"] == f"In[{helper}]:2 via In[{called}]:2"
     assert origins["own"] == f"In[{body}]:4"
+    assert (origins["inner"], origins["outer"]) == (f"In[{stacked}]:3", f"In[{reverse}]:3")

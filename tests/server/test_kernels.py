@@ -161,6 +161,21 @@ def test_a_busy_kernel_is_measured_and_acts_when_its_cell_ends(server):
     assert "30%" in holder["deferred"]["message"]
 
 
+def test_what_is_cancelled_does_not_happen(server):
+    kernel = server.open("a.ipynb")
+    with busy(server, kernel, "a.ipynb"):
+        holder = server.holder("a.ipynb")
+        for limit in ("0.3", "0.4"):
+            assert (
+                server.act(holder, "limit", {"limit": limit}).json()["message"].endswith("Limit.")
+            )
+        assert server.act(holder, "cancel").json()["message"] == "Cancelled: Limit."
+        assert server.act(holder, "cancel").status_code == 409
+    kernel.run("pass")
+    holder = server.holder("a.ipynb")
+    assert (holder["limit"], holder["deferred"]) == (None, None)
+
+
 def test_free_waits_for_a_kernel_that_has_held_the_gil_for_many_polls(machine, server):
     kernel = server.open("a.ipynb")
     address = Path(machine.env()["JUPYTER_GPUMEM_RUNTIME_DIR"], f"agent-{kernel.pid}.sock")

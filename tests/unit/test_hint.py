@@ -6,6 +6,7 @@ import re
 import pytest
 
 import jupyter_gpumem as gm
+from jupyter_gpumem.notebook import local
 from tests.support import MIB
 
 
@@ -78,6 +79,21 @@ def test_a_job_whose_end_would_not_make_the_room_is_not_blamed(notebook):
 def test_several_small_holders_are_named_together(notebook):
     notebook.gpu.jobs |= {4242: 3000 * MIB, 4243: 2500 * MIB}
     assert hint(notebook, "take(7000)") == (["2.9 GiB", "5.4 GiB"], ["%gpumem wait 6.9GB"])
+
+
+def test_the_row_learns_that_others_have_made_the_room(notebook):
+    def has_room():
+        survey = local.monitor().snapshot()
+        own = next(each for each in survey.holders if each.current)
+        return local.diagnoses.for_the_panel(survey, own)["failure"]["has_room"]
+
+    notebook.gpu.jobs[4242] = 3000 * MIB
+    notebook.run("own = take(3000)")
+    notebook.run("take(3000)", fails=True)
+    notebook.gpu.jobs[4242] = 2500 * MIB
+    assert not has_room()
+    del notebook.gpu.jobs[4242]
+    assert has_room()
 
 
 def test_the_hint_shows_under_capture(notebook):

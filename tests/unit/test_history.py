@@ -49,6 +49,12 @@ def test_the_chart_marks_errors_and_frees_and_keeps_text_as_text(notebook):
     assert "+100 MiB" in notebook.run("%gpumem history")
 
 
+def test_dropping_a_traceback_is_not_the_next_cells_doing(notebook):
+    notebook.run("take(9000)", fails=True)
+    notebook.run("small = take(10)")
+    assert gm.history().cells[-1].event is None
+
+
 def test_the_record_is_flat_and_keeps_what_mattered(notebook):
     record = Record([notebook.adapter])
     result = types.SimpleNamespace(execution_count=1, info=types.SimpleNamespace(raw_cell="pass"))

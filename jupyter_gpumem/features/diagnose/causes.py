@@ -44,7 +44,8 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     causes = [_of_plan(plan, shortfall)] if plan else []
     known = shortfall.need + sum(call["model"].values()) + (finding["bytes"] if finding else 0)
     if is_the_call and (plan or known >= min(shortfall.cap, shortfall.total) / 4):
-        causes.insert(0, _of_call(shortfall, costless(actions, shortfall)))
+        is_hopeless = shortfall.requested > shortfall.total  # so other room is beside the point
+        causes.insert(0, _of_call(shortfall, [] if is_hopeless else costless(actions, shortfall)))
     if is_the_call and finding and released < finding["bytes"] / 4:
         del causes[1:]  # beside that, the other holders are not worth a line
     if plan and not is_the_call:

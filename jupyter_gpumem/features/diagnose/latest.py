@@ -14,7 +14,6 @@ from .hints import can_fit
 from .outside import Neighbours
 from .plan import Shortfall
 
-_OUTSIDE = ("others", "strays", "unseen", "children", "wrong-gpu")
 _RECENT_SECONDS = 60.0  # after that, today's neighbours say nothing about the error
 
 
@@ -48,13 +47,13 @@ class Diagnoses:
 
     def _failure(self, survey: Survey, holder: Holder, pid: int, facts: Facts) -> dict[str, object]:
         _, causes, shortfall = self._diagnosis(survey, holder, pid, facts)
-        is_outside = any(cause["code"] in _OUTSIDE for cause in causes[:1])
+        fills_any_room = any(cause["code"] == "accumulating" for cause in causes[:1])
         return {
             "time": facts["time"],
             "cell_id": facts["cell_id"],
             "causes": causes,
             "can_fit": can_fit(facts, causes),
-            "has_room": is_outside and shortfall.is_over(survey.gpus_for(pid)),
+            "has_room": not fills_any_room and shortfall.is_over(survey.gpus_for(pid)),
         }
 
     def for_the_panel(self, survey: Survey, holder: Holder) -> dict[str, object]:

@@ -36,6 +36,7 @@ def fit(
 ) -> FitData:
     """`given` is a trainer, or a model, a batch, an optimizer and a loss. `say` gets each line."""
     failures, step = context.shared.get(Failures), None
+    context.read_gpus()  # by which a caller learns that the work has begun
     try:
         if names or given:
             step, facts = _given(context, given or _trainer(context, names)), None

@@ -102,7 +102,8 @@ def most_changed(title: str, series: Series) -> Section:
     )
     rows = []
     for cell, gpu, runs in sorted(notable[:_MOST_ROWS], key=lambda each: -abs(each[1].change)):
-        line = cell.source.partition("\n")[0]
+        lines = [each for each in cell.source.splitlines() if each.strip()]
+        line = next((each for each in lines if each[:2] != "%%"), "".join(lines[:1]))
         clock = time.strftime("%H:%M:%S", time.localtime(cell.started))
         details = [f"in {runs} runs" * (runs > 1), _peak(gpu), cell.event, clock]
         name = f"{cell._name} {line if len(line) < 38 else line[:36] + '…'}"
@@ -131,7 +132,7 @@ def blocks(title: str, series: Series) -> list[str]:
     span = f"{shown[0][0]._name} to {shown[-1][0]._name}"
     events = dict.fromkeys(cell.event for cell, _ in shown if cell.event)
     legend = ", ".join(f"{_MARKS[each][0]} {each}" for each in events)
-    lines = [f"{title}  in use from {span}, up to {format_bytes(top)}", f"  {bars}"]
+    lines = [f"{title}  in use after each cell from {span}, up to {format_bytes(top)}", f"  {bars}"]
     return lines + ([f"  {marks}  ({legend})"] if events else [])
 
 

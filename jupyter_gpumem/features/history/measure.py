@@ -31,7 +31,7 @@ class DeviceMeasurement:
             peak = f", peak {'' if self.exact else 'at least '}{format_bytes(self.peak)}"
             figures.append(f"change {format_change(self.change)}{peak * self._is_telling}")
         if self.driver_change is not None:
-            figures.append(f"change by the driver {format_change(self.driver_change)}")
+            figures.append(f"with the cache and the context {format_change(self.driver_change)}")
         name = "GPU" if self.index is None else f"GPU {self.index}"
         return f"{name}: {'; '.join(figures) or 'unknown'}"
 
