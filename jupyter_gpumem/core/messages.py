@@ -10,6 +10,7 @@ Each of them also has the sender's `protocol` and `version`. Any change here nee
     < {"status": "done", "result": ...}  or {"status": "refused", "message": "..."}
 
 The caller supplies the figures, so that they are taken with no cell between them and the work.
+A caller that hangs up before its turn withdraws its request, unless that has `"detached": true`.
 """
 
 from __future__ import annotations

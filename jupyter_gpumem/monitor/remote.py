@@ -39,7 +39,7 @@ def run(command: Command, monitor: Monitor, *, pid: int) -> int:
 
 
 async def _send(command: Command, monitor: Monitor, pid: int) -> Result | None:
-    """None if the kernel has queued it, which it does also when nobody waits."""
+    """None if the kernel has queued it. A detached request is carried out though nobody waits."""
 
     async def read_gpus() -> list[Gpu]:
         return monitor.snapshot(thorough=True).gpus_for(pid)
@@ -48,9 +48,10 @@ async def _send(command: Command, monitor: Monitor, pid: int) -> Result | None:
         if word == "queued":
             task.cancel()
 
-    address = socket_path(runtime_folder(), pid)
-    task = asyncio.create_task(
-        agents.call(address, {"command": command.name}, read_gpus, on_progress)
+    address, request = (
+        socket_path(runtime_folder(), pid),
+        {"command": command.name, "detached": True},
     )
+    task = asyncio.create_task(agents.call(address, request, read_gpus, on_progress))
     await asyncio.wait([task])
     return None if task.cancelled() else task.result()

@@ -177,4 +177,5 @@ class Agent:
             return
         if cells.busy:
             caller.send(status="queued")
-        cells.submit(lambda: caller.answer_if_waiting(work))
+        answer = caller.answer if request.get("detached") else caller.answer_if_waiting
+        cells.submit(lambda: answer(work))

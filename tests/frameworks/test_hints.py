@@ -29,11 +29,12 @@ def test_the_hint_comes_however_the_error_is_shown(gpu, start_kernel, python_wit
     with notebook.giving_back(15):
         notebook.run("%gpumem free")
 
-    assert hint(notebook, "try: train()\nexcept Exception as e: raise OSError from e") == expected
+    again = f"nothing has changed since the last failure: {expected}"
+    assert hint(notebook, "try: train()\nexcept Exception as e: raise OSError from e") == again
     notebook.run("%gpumem free")
     (gpu.folder / "script.py").write_text("train()")
     for cell in ("%run -i script.py", "%%capture\ntrain()"):
-        assert hint(notebook, cell, fails=False) == expected
+        assert hint(notebook, cell, fails=False) == again
         with notebook.giving_back(15):
             notebook.run("%gpumem free")
     assert "more than the whole GPU" in hint(notebook, "take(10_000)")

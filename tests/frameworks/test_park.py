@@ -214,7 +214,7 @@ def test_what_a_raw_pointer_may_reach_stays_with_its_reason(notebook):
     assert notebook.value(firsts) == [5, 5, 0, 0]
 
     notebook.run("late = torch.utils.dlpack.to_dlpack(values)", silent=True)
-    assert "stays in RAM: it is exported" in notebook.run("%gpumem unpark").text
+    assert "stays in RAM: it is in use by compiled code" in notebook.run("%gpumem unpark").text
     assert notebook.value("torch.from_dlpack(late)[-1].item()") == 999
 
 

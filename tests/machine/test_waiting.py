@@ -53,7 +53,8 @@ def test_a_wait_ends_at_an_interrupt_a_timeout_or_an_impossible_size(make_machin
     assert "can never be free" in kernel.run("%gpumem wait 20GB", fails=True).error
     assert kernel.run("gm.wait('6GB', timeout=0.1)", fails=True).error.startswith("TimeoutError")
     assert "no room for 6.0 GiB" in kernel.run("%gpumem wait 6GB --timeout 1s", fails=True).error
-    for line in ("", "0.5", "soon", "6GB --timeout never"):
+    assert kernel.run("%gpumem wait").text.startswith("%gpumem wait [--timeout TIME] SIZE")
+    for line in ("--timeout 1s", "0.5", "soon", "6GB --timeout never"):
         assert kernel.run(f"%gpumem wait {line}", fails=True).error.startswith("UsageError")
 
     kernel.client.execute("%gpumem wait 6GB")

@@ -89,7 +89,9 @@ def test_attaching_leaves_no_trace(make_machine, start_server, start_kernel):
     assert kernel.value(f"({state})") == untouched.value(f"({state})")
     assert kernel.run("1").count == 1
     loaded = kernel.value("list(__import__('sys').modules)")
-    assert not {"pynvml", "ipywidgets", "jupyter_gpumem.notebook"} & set(loaded)
+    assert not {"pynvml", "ipywidgets"} & set(loaded)
+    for_tab = ["jupyter_gpumem.notebook.completion"]
+    assert [name for name in loaded if name.startswith("jupyter_gpumem.notebook.")] == for_tab
     assert [call for pid, call in machine.trace() if pid == kernel.pid] == []
     wait_for(lambda: server.api("GET", f"api/kernels/{kernel.id}")["execution_state"] == "idle")
 

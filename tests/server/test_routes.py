@@ -31,6 +31,7 @@ TABLE = [
     ("GET", "holders/{id}/history", None, "execute", 200),
     ("POST", "holders/{id}/free", {}, "execute", 200),
     ("POST", "holders/{id}/limit", {"limit": "off"}, "execute", 200),
+    ("POST", "holders/{id}/cancel", {}, "execute", 409),
     ("POST", "holders/{id}/restart", {"pids": []}, "write", 409),
     ("POST", "holders/{id}/stop", {"pids": []}, "write", 409),
     ("GET", "nothing", None, "read", 404),

@@ -175,5 +175,6 @@ def bars(title: str, series: Series) -> str:
     return (
         '<div style="max-width:720px;font-size:11px;line-height:14px">'
         f"<div>{title} after each cell, up to {format_bytes(top)}&emsp;{legend}</div>"
-        f'<div style="margin:4px 0;white-space:nowrap">{"".join(columns)}</div></div>'
+        f'<div role="img" aria-label="Memory of {title}" style="margin:4px 0;white-space:nowrap">'
+        f"{''.join(columns)}</div></div>"
     )
