@@ -44,6 +44,17 @@ def test_an_open_notebook_learns_of_restart_and_stop_at_once(machine, start_lab,
     assert lab.server.api("GET", "api/kernels") == []
 
 
+def test_a_row_under_the_pointer_shows_the_gpu_memory_that_it_has_taken_since(machine, start_lab):
+    lab = start_lab(machine)
+    kernel = lab.server.open("a.ipynb")
+    lab.visit()
+    lab.show_sidebar()
+    expect(lab.sidebar.amount("a.ipynb")).to_contain_text("RAM")
+    lab.sidebar.row("a.ipynb").hover()
+    kernel.run(CUDA + "a = take(724)")
+    expect(lab.sidebar.amount("a.ipynb")).to_have_text("1.0 GiB")
+
+
 def test_notebooks_with_like_names_are_told_apart(machine, start_lab):
     lab = start_lab(machine)
     long = [f"finetune_llama_on_the_whole_corpus_with_seed_{seed}.ipynb" for seed in (1, 2)]

@@ -24,6 +24,8 @@ function summary(holder: Holder, use: Use | undefined): string {
 function amount(holder: Holder, use: Use | undefined, device: Device | null): string {
   if (use?.source === 'unattributed') return `≤ ${formatBytes(device?.unattributed ?? null)}`;
   if (device) return formatBytes(use?.bytes ?? null);
+  // A row that is held still under the pointer may have come onto a GPU since.
+  if (Object.keys(holder.devices).length > 0) return formatBytes(holder.bytes);
   return holder.pids.length > 0 ? `${formatBytes(holder.host_bytes)} RAM` : 'unknown';
 }
 
