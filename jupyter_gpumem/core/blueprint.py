@@ -21,7 +21,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from . import introspect
+from . import collector, introspect
 from .stand_ins import Absent, CannotReplayError, Silent
 
 _MOST_ITEMS = 2000  # a longer container is data, unless it has arrays
@@ -69,7 +69,8 @@ class Blueprint:
         for each in left_out:
             writer.note(each, Shared(Absent(introspect.class_name(each))))
         try:
-            writer.dump(value)
+            with collector.paused():  # one full collection could spend all the time
+                writer.dump(value)
         except (pickle.PicklingError, RecursionError, TypeError) as error:
             raise CannotReplayError(f"its objects cannot be copied: {error}") from None
         self._data, self.table = file.getvalue(), writer.table

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
-from ..core import faults, introspect
+from ..core import collector, faults, introspect
 from ..core.messages import PartKind, Role
 from ..core.shell import Shell
 from ..frameworks import models
@@ -261,9 +260,8 @@ def searching(
     barriers += [shell.user_ns, shell.user_global_ns, shell.user_ns_hidden]
     barriers += [*retained.script_namespaces(shell), *introspect.module_globals().values()]
     with contextlib.ExitStack() as stack:
-        if gc.isenabled():  # a collection would spend the budget, and run the user's finalizers
-            stack.callback(gc.enable)
-            gc.disable()
+        # A collection would spend the budget, and run the user's finalizers.
+        stack.enter_context(collector.paused())
         for framework in array_types:
             stack.enter_context(framework.inspecting())
         search = Search(shell, Walker(array_types, barriers), seconds)

@@ -103,10 +103,10 @@ class GpumemMagics(Magics):
             return
         is_wanted = facts["call"]["kept"] or re.search(_LOOKS, cell)
         if not re.search(_DEBUGS, cell) and (self.autofree or not is_wanted):
-            from . import api
+            from . import local
 
             self._freed = facts["time"]
-            api.free()
+            local.run("free", unseen=True)
 
     def explain(self, result: CellResult | None) -> None:
         if not self.hints:

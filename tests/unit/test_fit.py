@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import os
 import sys
 import types
@@ -49,6 +50,12 @@ def module(monkeypatch):
     monkeypatch.setitem(sys.modules, made.__name__, made)
     exec(SOURCE, vars(made))
     return made
+
+
+def test_no_collection_spends_the_time_for_a_description(module):
+    collecting = set()
+    Blueprint(module.Child(), lambda _: collecting.add(gc.isenabled()), lambda _: False)
+    assert (collecting, gc.isenabled()) == ({False}, True)
 
 
 def test_a_copy_has_its_own_globals_classes_and_closures(module):

@@ -37,15 +37,19 @@ def free(
     all: bool = False,
     targets: Sequence[str] = (),
     keep: bool = False,
+    unseen: bool = False,
 ) -> ReleaseData:
-    """`targets` come from a button, and stand for the objects that it was made for."""
+    """`targets` come from a button, and stand for the objects that it was made for.
+
+    If the result goes `unseen`, the session is not searched for what is left.
+    """
     if names and context.waited_for_a_cell:
         raise ValueError("a cell has run since you confirmed, so nothing was changed")
     notes: list[str] = []  # each step adds its note before it drops anything
     if keep and (rescued := context.shared.get(Keepsakes).rescue(context.shell)):
         notes.append(f"Kept what only the traceback held, as {listed(rescued)}.")
     try:
-        return _free(context, names, list(targets), notes, everything=all)
+        return _free(context, names, list(targets), notes, everything=all, unseen=unseen)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(" ".join(notes) or "Nothing was deleted.") from None
 
@@ -57,6 +61,7 @@ def _free(
     notes: list[str],
     *,
     everything: bool,
+    unseen: bool,
 ) -> ReleaseData:
     shell, frameworks, parked = (
         context.shell,
@@ -84,7 +89,8 @@ def _free(
         )
         message = f"Freed {format_bytes(was_pinned - parked.pinned_bytes)} of RAM. {rest}."
         release["message"] = f"{release['message']} {message}" if release["freed"] else message
-    after, release["kept"] = _afterwards(context, removed, meter.no_longer_in_use() + from_ram)
+    released = meter.no_longer_in_use() + from_ram
+    after, release["kept"] = ([], []) if unseen else _afterwards(context, removed, released)
     release["notes"] = notes + after + release["notes"]
     return release
 

@@ -11,7 +11,7 @@ from .loops import Loop
 from .specs import torch
 from .steps import Given, is_a
 
-_SECONDS = 0.1  # of a hint's half second
+_SECONDS = 1.0  # a late hint costs less than a refusal for a model with many layers
 
 
 def failed(frames: Sequence[StackFrame], is_users: IsUsers) -> Step:

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
-from ....core import patches, quarantine
+from ....core import collector, patches, quarantine
 from ....core.blueprint import Blueprint
 from ....core.messages import Role
 from ....core.sizes import MIB, format_bytes
@@ -186,9 +186,7 @@ def _undisturbed(device: Any) -> Iterator[None]:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(patches.swapped(torch.serialization, "_open_zipfile_writer", refuse))
-        if gc.isenabled():  # or two runs would free their garbage at different moments
-            stack.callback(gc.enable)
-            gc.disable()
+        stack.enter_context(collector.paused())  # or two runs would free garbage at other moments
         stack.enter_context(quarantine.quarantined())
         yield
 
