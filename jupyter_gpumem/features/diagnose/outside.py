@@ -197,7 +197,7 @@ def other_gpu(shortfall: Shortfall, gpu: Gpu) -> Action | None:
     if free < used + shortfall.need + CONTEXT or free < shortfall.free + shortfall.reserved:
         advice = "Spread the model over both, as with device_map='auto', or move other work there."
         advice = advice if call["model"] else "Some of the work could go there."
-        # TensorFlow and JAX put a context on each GPU, though they use only the first.
+        # Some frameworks put a context on each GPU, though they use only the first.
         is_empty = free + CONTEXT > 0.9 * ((best["total"] or 0) - (best["reserved"] or 0))
         return (
             Action("wrong-gpu", 0, Cost.RESTART, "gpu", summary, advice, make())
