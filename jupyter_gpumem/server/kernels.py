@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyter_core.utils import ensure_async
+from traitlets import TraitError
 
 from ..core import faults
 from ..machine.readings import Problem
@@ -96,7 +97,10 @@ class ManagedKernels:
             connected = getattr(self._manager, "_kernel_connections", {}).get(kernel_id)
             if state != "busy" and not connected and attachment.stage is not Stage.STARTING:
                 state = "unused"
-        activity = getattr(manager, "last_activity", None)
+        try:
+            activity = getattr(manager, "last_activity", None)
+        except TraitError:  # a kernel that is still starting has none
+            activity = None
         problem = None
         if self._default_limit and attachment.stage not in _DEFAULTS_HOLD:
             problem = (
