@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import gc
 import itertools
 import operator
 import os
@@ -22,6 +21,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
+
+from . import collector
 
 T = TypeVar("T")
 
@@ -67,10 +68,8 @@ def run(
     """
     deadline, pause = time.monotonic() + PATIENCE_SECONDS, _SHORTEST_PAUSE
     while True:
-        with contextlib.ExitStack() as cleanup:
-            if gc.isenabled():  # a finalizer is Python code, and so could switch threads
-                cleanup.callback(gc.enable)
-                gc.disable()
+        # A finalizer is Python code, and so could switch threads.
+        with collector.paused(), contextlib.ExitStack() as cleanup:
             rest = itertools.chain(
                 synchronize(),
                 map(bool, calling(_libc().usleep, pause)),

@@ -48,10 +48,8 @@ async def _send(command: Command, monitor: Monitor, pid: int) -> Result | None:
         if word == "queued":
             task.cancel()
 
-    address, request = (
-        socket_path(runtime_folder(), pid),
-        {"command": command.name, "detached": True},
-    )
+    address = socket_path(runtime_folder(), pid)
+    request = {"command": command.name, "detached": True}
     task = asyncio.create_task(agents.call(address, request, read_gpus, on_progress))
     await asyncio.wait([task])
     return None if task.cancelled() else task.result()
