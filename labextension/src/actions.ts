@@ -26,7 +26,8 @@ function refused(message: string): Answer {
 /** The buttons' work: ask where something can be lost, act, and show the outcome. */
 export class Actions {
   private readonly unanswered = new Map<string, { body: string; answer: Promise<Answer> }>();
-  private asking = false;
+  /** Whether a question is open, or about to be. */
+  asking = false;
 
   constructor(
     private readonly store: Store,

@@ -55,6 +55,53 @@ def test_a_row_under_the_pointer_shows_the_gpu_memory_that_it_has_taken_since(ma
     expect(lab.sidebar.amount("a.ipynb")).to_have_text("1.0 GiB")
 
 
+def test_the_keyboard_follows_a_row_onto_a_gpu(machine, start_lab):
+    lab = start_lab(machine)
+    kernel = lab.server.open("a.ipynb")
+    lab.visit()
+    lab.show_sidebar()
+    more = lab.sidebar.button("More", "a.ipynb")
+    more.focus()
+    kernel.run(CUDA + "a = take(724)")
+    expect(lab.sidebar.button("Free", "a.ipynb")).to_be_visible()
+    expect(more).to_be_focused()
+
+
+def test_a_menu_a_typed_limit_and_a_dialog_outlive_their_rows_move(machine, start_lab):
+    lab = start_lab(machine)
+    first, second, third = (lab.server.open(f"{name}.ipynb") for name in "abc")
+    lab.visit()
+    lab.show_sidebar()
+    view, keys = lab.sidebar, lab.page.keyboard
+
+    view.button("More", "a.ipynb").press("Enter")
+    first.run(CUDA + "a = take(724)")
+    expect(view.amount("a.ipynb")).to_have_text("1.0 GiB")
+    expect(view.root.get_by_role("menuitem", name="Limit…")).to_be_focused()
+    keys.press("Escape")
+    expect(view.button("Free", "a.ipynb")).to_be_visible()
+
+    view.button("More", "b.ipynb").press("Enter")
+    view.root.get_by_role("menuitem", name="Limit…").press("Enter")
+    view.root.get_by_role("textbox").press_sequentially("10")
+    second.run(CUDA + "b = take(724)")
+    expect(view.amount("b.ipynb")).to_have_text("1.0 GiB")
+    expect(view.root.get_by_role("textbox")).to_be_focused()
+    keys.type("75MB\n")
+    expect(view.row("b.ipynb")).to_contain_text("limit 1075")
+    expect(view.button("Free", "b.ipynb")).to_be_visible()
+    expect(view.button("More", "b.ipynb")).to_be_focused()
+
+    view.button("More", "c.ipynb").press("Enter")
+    view.root.get_by_role("menuitem", name="Restart…").press("Enter")
+    expect(lab.dialog).to_contain_text("Restart c.ipynb?")
+    third.run(CUDA + "c = take(724)")
+    expect(view.root.locator("[aria-label='c.ipynb'] .gpumem-amount")).to_have_text("1.0 GiB")
+    keys.press("Escape")
+    expect(view.button("Free", "c.ipynb")).to_be_visible()
+    expect(view.button("More", "c.ipynb")).to_be_focused()
+
+
 def test_notebooks_with_like_names_are_told_apart(machine, start_lab):
     lab = start_lab(machine)
     long = [f"finetune_llama_on_the_whole_corpus_with_seed_{seed}.ipynb" for seed in (1, 2)]

@@ -4,7 +4,7 @@ import { type JSX, render } from 'preact';
 import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
 import type { Failure } from '../backend';
 import { count, formatDuration } from '../format';
-import { holdStill, type Layout, layOut } from './layout';
+import { changesSection, holdStill, type Layout, layOut } from './layout';
 import { Button, Outcome, type Services, ServicesContext } from './parts';
 import { SectionView } from './section';
 
@@ -30,8 +30,21 @@ export function mount(element: HTMLElement, services: Services): () => void {
   return () => render(null, element);
 }
 
+function holderOf(control: HTMLElement): string | undefined {
+  return control.closest<HTMLElement>('[data-holder]')?.dataset.holder;
+}
+
+/** A control, or the same one in its holder's new row, if the row has moved to another section. */
+function successor(control: HTMLElement, view: HTMLElement | null): HTMLElement | undefined {
+  if (control.isConnected) return control;
+  const identify = (element: HTMLElement): string =>
+    JSON.stringify([holderOf(element), element.getAttribute('aria-label') ?? element.textContent]);
+  const controls = view?.querySelectorAll<HTMLElement>('[data-holder] button') ?? [];
+  return [...controls].find(other => identify(other) === identify(control));
+}
+
 function View(): JSX.Element {
-  const { store } = useContext(ServicesContext);
+  const { store, actions } = useContext(ServicesContext);
   const { snapshot, failure, announcement } = store;
   const [, setTurn] = useState(0);
   const [pointedAt, setPointedAt] = useState(false);
@@ -43,16 +56,23 @@ function View(): JSX.Element {
   const focused = root.current?.querySelector<HTMLElement>(':focus');
   useLayoutEffect(() => {
     if (focused && document.activeElement === document.body)
-      (focused.isConnected ? focused : root.current)?.focus({ preventScroll: true });
+      (successor(focused, root.current) ?? root.current)?.focus({ preventScroll: true });
   });
   // A message at the foot takes room from the rows.
   useLayoutEffect(() => {
     if (focused?.matches(':focus-visible')) focused.scrollIntoView({ block: 'nearest' });
   }, [announcement, failure, snapshot?.stale]);
 
-  const layout = (shown.current =
-    snapshot &&
-    (pointedAt && shown.current ? holdStill(shown.current, snapshot) : layOut(snapshot)));
+  // A row that moves to another section is built anew. It would lose an open menu, a typed limit,
+  // and the button to which a dialog gives the focus back.
+  let layout = snapshot && layOut(snapshot);
+  if (snapshot && layout && shown.current) {
+    const inUse = pointedAt || actions.asking || focused?.closest('[role=menu]');
+    const edited = focused?.closest('.gpumem-editor') && holderOf(focused);
+    if (inUse || (edited && changesSection(edited, shown.current, layout)))
+      layout = holdStill(shown.current, snapshot);
+  }
+  shown.current = layout;
   const outdated = failure !== null || snapshot?.stale === true;
   const [headline, advice] = failure ? FAILURES[failure] : [];
 

@@ -45,6 +45,13 @@ export function layOut({ devices, holders, problems }: Snapshot): Layout {
   };
 }
 
+/** Whether a holder leaves a section that it was shown in. */
+export function changesSection(id: string, shown: Layout, next: Layout): boolean {
+  const keys = ({ sections }: Layout): string[] =>
+    sections.filter(({ rows }) => rows.some(row => row.holder.id === id)).map(({ key }) => key);
+  return keys(shown).some(key => !keys(next).includes(key));
+}
+
 /** The rows that are on screen, where they are, with today's figures. */
 export function holdStill(shown: Layout, snapshot: Snapshot): Layout {
   const holders = new Map(snapshot.holders.map(holder => [holder.id, holder]));
