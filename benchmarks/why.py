@@ -54,7 +54,7 @@ def main() -> None:
         hint -= median_seconds(plain, TOO_MUCH, fails=True)
     measure = "`why`, with 100,000 tensors and a million other objects"
     ours, peer_ = f"{why:.2f} s, {named:.0%} named", f"two collections {collections:.2f} s"
-    row(measure, ours, peer_, "at most 1 s more", met=why <= collections + 1 and named == 1)
+    row(measure, ours, peer_, "about 1 s", met=why < 1.2 and named == 1)
     row("The hint, in the same session", f"{hint:.2f} s", "", "under 0.5 s", met=hint < 0.5)
 
 
