@@ -30,6 +30,7 @@ def test_tab_and_help_work_at_each_level(kernel):
 
     for typed, expected in {
         "%gpumem li": "%gpumem limit",
+        "%gpumem --o": "%gpumem --on",
         "%gpumem kill --st": "%gpumem kill --strays",
         "%gpumem limit 8GB --ch": "%gpumem limit 8GB --children",
         "%gpumem use ": "%gpumem use 1",
@@ -38,10 +39,9 @@ def test_tab_and_help_work_at_each_level(kernel):
     }.items():
         assert expected in completed(typed)
     assert "%gpumem kill --strays" in completed("%gpumem kill --s")
-    if kernel.value("__import__('IPython').version_info[:2]") >= (
-        8,
-        6,
-    ):  # before, Jedi adds its own
+    assert "%gpumem --on" not in completed("%gpumem ")
+    # Before IPython 8.6, Jedi adds its own words.
+    if kernel.value("__import__('IPython').version_info[:2]") >= (8, 6):
         assert completed("%gpumem kill --s") == {"%gpumem kill --strays"}
         assert "%gpumem and" not in completed("%gpumem ")
     assert "import os" in completed("import o")

@@ -90,7 +90,8 @@ def complete(shell: Any, text: str) -> list[str]:
     """The words that can stand at the end of a line."""
     words = text.split()[1 : None if text.endswith(" ") else -1]
     if not words or words == ["help"]:
-        return [*subcommands(), *(() if words else ("help", "--on"))]
+        has_dash = text.rpartition(" ")[2].startswith("-")  # or it would be sorted first
+        return [*subcommands(), *(() if words else ("help", *["--on"] * has_dash))]
     variables = retained.variables(shell)
     if words[-1] == "--on":
         return [name for name, value in variables.items() if type(value).__name__ == "Client"]

@@ -12,6 +12,7 @@ from ...core.sizes import MIB
 
 _NAMES = {"optimizer": "optimizer state", "variable": "other variables", "library": "libraries"}
 _NAMES |= {"traceback": "tracebacks", "output": "outputs", "parked": "other tensors"}
+_NAMES |= {"unreachable": "other parts"}
 
 
 class PartData(Remedy):
