@@ -7,6 +7,7 @@ import argparse
 import functools
 import pkgutil
 import re
+import reprlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -66,6 +67,14 @@ class Command(NamedTuple):
 
     def from_json(self, body: Mapping[str, object]) -> dict[str, Any]:
         return {name: v for each in self.arguments for name, v in each.from_json(body).items()}
+
+    def from_body(self, body: Mapping[str, object]) -> dict[str, Any]:
+        """A mistyped key must not be passed over: without its `names`, a command acts on all."""
+        arguments = self.from_json(body)
+        if unknown := [reprlib.repr(key) for key in body if key not in arguments]:
+            known = ", ".join(map(repr, arguments)) or "none"
+            raise ValueError(f"{self.name} has no key {unknown[0]}; it takes {known}")
+        return arguments
 
     def from_line(self, rest: str) -> dict[str, Any]:
         """People put quotes, commas and an equals sign around what they type in a magic."""

@@ -136,7 +136,7 @@ def _take_snapshot(*, thorough: bool = False) -> dict[str, object]:
 
 def _act(holder_id: str, action: str, body: dict[str, object]) -> Answer:
     command, survey = COMMANDS[action], local.monitor().snapshot()
-    arguments, holder = command.from_json(body), survey.find(holder_id)
+    arguments, holder = command.from_body(body), survey.find(holder_id)
     if holder is None or policy.refusal(survey, holder, _CALLER, action):
         raise RefusedError("that holder is gone, or is not this kernel's to change")
     if command.run is None:  # the policy offers no restart here

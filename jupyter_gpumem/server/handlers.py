@@ -76,7 +76,7 @@ class _Handler(APIHandler):
         command = COMMANDS[name]
         caller = await self.authorize(command.permission)
         try:
-            arguments = command.from_json(self.body(command))
+            arguments = self.arguments_of(command)
         except ValueError as error:
             raise _Refusal(400, str(error)) from None
         survey = await self.kernels.snapshot(
@@ -100,11 +100,11 @@ class _Handler(APIHandler):
         self.set_status({"done": 200, "queued": 202, "refused": 422}[answer["status"]])
         self.finish(answer)
 
-    def body(self, command: Command) -> dict[str, object]:
-        if self.request.method == "GET":
+    def arguments_of(self, command: Command) -> dict[str, object]:
+        if self.request.method == "GET":  # whose query also has Jupyter's own keys
             query = {name: self.get_argument(name) for name in self.request.query_arguments}
             flags = (each.name for each in command.arguments if isinstance(each, Flag))
-            return {**query, **{name: query.get(name) == "true" for name in flags}}
+            return command.from_json(query | {name: query.get(name) == "true" for name in flags})
         if len(self.request.body) > _LARGEST_BODY:
             raise ValueError("the body is too long")
         try:
@@ -113,7 +113,7 @@ class _Handler(APIHandler):
             raise ValueError(f"the body is not JSON: {error}") from None
         if not isinstance(body, dict):
             raise ValueError("the body must be a JSON object")
-        return body
+        return command.from_body(body)
 
 
 class SnapshotHandler(_Handler):
