@@ -75,10 +75,8 @@ class _Handler(APIHandler):
     async def act(self, holder_id: str, name: str) -> None:
         command = COMMANDS[name]
         caller = await self.authorize(command.permission)
-        try:
-            arguments = self.arguments_of(command)
-        except ValueError as error:
-            raise _Refusal(400, str(error)) from None
+        if len(self.request.body) > _LARGEST_BODY:
+            raise _Refusal(400, "the body is too long")
         survey = await self.kernels.snapshot(
             fresh=not command.any_thread, thorough=command.run is None
         )
@@ -91,6 +89,10 @@ class _Handler(APIHandler):
             holder = survey.find(holder_id) or holder
         if reason := policy.refusal(survey, holder, caller, name):
             raise _Refusal(403, reason)
+        try:
+            arguments = self.arguments_of(command)
+        except ValueError as error:
+            raise _Refusal(400, str(error)) from None
         try:
             answer = await self.panel.actions.run(holder, command, arguments)
         except RefusedError as error:
@@ -105,8 +107,6 @@ class _Handler(APIHandler):
             query = {name: self.get_argument(name) for name in self.request.query_arguments}
             flags = (each.name for each in command.arguments if isinstance(each, Flag))
             return command.from_json(query | {name: query.get(name) == "true" for name in flags})
-        if len(self.request.body) > _LARGEST_BODY:
-            raise ValueError("the body is too long")
         try:
             body = json.loads(self.request.body or "{}")
         except (ValueError, RecursionError) as error:
