@@ -75,8 +75,11 @@ def _look() -> tuple[tuple[str, str], Snapshot]:
     return place, anonymous(local.snapshot(thorough=True))
 
 
-def _limit(amount: object) -> Setting:
-    return setting(local.run("limit", limit=amount))
+def _limit(amount: object) -> Setting | ValueError:
+    try:
+        return setting(local.run("limit", limit=amount))
+    except ValueError as refusal:  # Dask would log its traceback, which a local cluster shows
+        return refusal.with_traceback(None)
 
 
 def _release() -> Release:

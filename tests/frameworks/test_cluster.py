@@ -70,6 +70,7 @@ def test_show_free_and_limit(cluster, make_machine):
 
     kernel.run("%gpumem limit 3GB --on client")
     assert "Nothing was changed" in kernel.run("%gpumem limit 448GB --on client").text
+    assert "Run Failed" not in kernel.value("str(client.get_worker_logs())")
     late = cluster.join("late", east)
     kernel.run("assert not on('east', 2100) and not on('west', 1100) and not on('late', 3100)")
     kernel.run("assert on('late', 3000)")
