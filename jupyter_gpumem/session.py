@@ -165,7 +165,8 @@ class Session:
             {},
         )
         active: set[Framework] = set()
-        for device in cuda.contexts():
+        contexts, in_ram = cuda.contexts(), parked.by_gpu()
+        for device in contexts:
             found = frameworks.counters_on(device, self._shared.frameworks)
             allocators[device.key] = {each.title: counters for each, counters in found.items()}
             active.update(found)
@@ -181,7 +182,7 @@ class Session:
             changes=self._changes,
             failure=self._failures.latest,
             failure_is_current=self._failures.is_current,
-            parked=parked.bytes,
+            parked={device.key: in_ram[device.ordinal] for device in contexts},
             working=(working := self._shared.get(Activity).is_working),
             can_park=not working and frameworks.can_park(active) and _fits_in_ram(allocators),
             idle_park=self._idle.seconds,

@@ -140,7 +140,7 @@ class Status(TypedDict):
     changes: int  # counts the cells and commands that may have changed what holds the memory
     failure: Facts | None  # the latest out-of-memory error
     failure_is_current: bool
-    parked: int  # bytes in RAM
+    parked: dict[DeviceKey, int]  # the bytes in RAM, by the GPU that they belong to
     working: bool  # on the GPU, outside any cell
     can_park: bool
     idle_park: float | None  # the idle seconds after which it parks

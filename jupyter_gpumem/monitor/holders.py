@@ -193,8 +193,15 @@ def _as_kernel(
         state, since = "busy" if busy else "idle", status["idle_since"]
         limit, problem = status["limit"], status["limit_problem"]
         note = (status["progress"] or "").strip() or holder.note
+        parked = status["parked"]
         holder = holder._replace(
-            parked_bytes=status["parked"], idle_park_seconds=status["idle_park"], note=note
+            devices={
+                uuid: use._replace(parked=parked.get(device_key(uuid), 0))
+                for uuid, use in holder.devices.items()
+            },
+            parked_bytes=sum(parked.values()),
+            idle_park_seconds=status["idle_park"],
+            note=note,
         )
     name, kernel_id = holder.name, None
     if kernel:

@@ -28,6 +28,7 @@ class DeviceUse(NamedTuple):
     cached: int | None = None
     limit: int | None = None
     counted_at: float | None = None  # if the three figures above are from an earlier time
+    parked: int = 0  # the bytes that have left this GPU for RAM
 
 
 class Holder(NamedTuple):

@@ -69,8 +69,8 @@ def _row(holder: Holder, use: DeviceUse | None, device: Device | None) -> Row:
     if holder.state and not holder.current:
         idle = f" {format_duration(holder.idle_seconds)}" if holder.idle_seconds else ""
         details.append(holder.state + idle)
-    if holder.parked_bytes:
-        details.append(f"parked, {format_bytes(holder.parked_bytes)} in RAM")
+    if parked := use.parked if use else holder.parked_bytes:
+        details.append(f"parked, {format_bytes(parked)} in RAM")
     if holder.foreign and holder.user:
         details.append(f"user {holder.user}")
     if use and use.source == "framework":

@@ -110,12 +110,17 @@ class Cells:
     def interrupt(self) -> None:
         """Stop the cell that is about to run. IPython prints an event's error, and goes on."""
         transformers = self.shell.ast_transformers if self.shell else []
-        rejected = sys.modules["IPython.core.error"].InputRejected
+        rejected: Any = sys.modules["IPython.core.error"].InputRejected
+
+        # A KeyboardInterrupt from a transformer would end up in the kernel's event loop.
+        class Interrupted(rejected):  # type: ignore[misc]
+            def _render_traceback_(self) -> list[str]:
+                return [f"Interrupted: {self}"]
 
         class Interruption:
             def visit(self, tree: object) -> None:
                 transformers.remove(self)
-                raise rejected("interrupted before the cell began")
+                raise Interrupted("the cell has not run")
 
         transformers.append(Interruption())
 

@@ -33,6 +33,8 @@ export interface Use {
   limit: number | null;
   /** When the three figures above were read, if that was not just now. */
   counted_at: number | null;
+  /** The bytes that have left this GPU for RAM. */
+  parked: number;
 }
 
 export interface Holder {

@@ -28,6 +28,7 @@ export function holder(id: string, changes: Partial<Holder> = {}): Holder {
         cached: null,
         limit: null,
         counted_at: null,
+        parked: 0,
       },
     },
     path: null,

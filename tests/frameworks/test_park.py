@@ -1,6 +1,7 @@
 """Parking gives the GPU back, by the driver's figure, and never loses work."""
 
 import json
+import re
 import sys
 
 import psutil
@@ -296,6 +297,38 @@ def test_a_pool_is_told_what_helps(gpu, start_kernel, python_with, framework):
     assert "nothing to park" in notebook.run("%gpumem park").text
     notebook.run("kept = take(0.25)")
     assert "run `%gpumem growth on` first" in notebook.run("%gpumem park", fails=True).error
+
+
+def test_each_gpu_has_its_own_parked_amount(make_machine, start_kernel, python_with):
+    notebook = Notebook.start(make_machine(gpus=3), start_kernel, python_with)
+    for gpu, (name, mib) in enumerate({"a": 30, "b": 50, "c": 70}.items()):
+        notebook.run(f"{name} = torch.empty({mib} << 18, device='cuda:{gpu}')")
+    notebook.run("%gpumem park a b")
+    assert parked_bytes(notebook) == 80 * MIB
+    rows = [row for row in notebook.run("%gpumem").text.splitlines() if "this kernel" in row]
+    assert [re.findall(r"parked, (.+) in RAM", row) for row in rows] == [["30 MiB"], ["50 MiB"], []]
+
+
+INTERRUPTED = """
+from jupyter_gpumem.features.park.parked import ParkedStorages
+def interrupted(self, *arguments, real=ParkedStorages._exchange):
+    ParkedStorages._exchange = real
+    raise KeyboardInterrupt
+ParkedStorages._exchange = interrupted
+"""
+
+
+@pytest.mark.parametrize("start", ["", "await __import__('asyncio').sleep(0)"])
+def test_an_interrupt_while_they_come_back_stops_that_cell_alone(
+    gpu, start_kernel, python_with, start
+):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
+    notebook.run(f"{VALUES}\n%gpumem park")
+    notebook.run(INTERRUPTED)
+    cell = notebook.run(f"{start}\nvalues = values[:1]", fails=True)
+    assert cell.error == "Interrupted: the cell has not run"
+    notebook.run(INTACT)
+    assert parked_bytes(notebook) == 0
 
 
 def test_parking_on_gpu_1_makes_no_context_on_gpu_0(make_machine, start_kernel, python_with):

@@ -34,8 +34,8 @@ FAULTS = ["host pids", "no pids", "no sizes", "lost", "omits the dead", "threads
 
 def status(gpu, allocated, cached):
     counters = {"allocated": allocated, "cached": cached, "peak": None, "limit": None}
-    nothing = dict.fromkeys(["busy", "idle_since", "limit", "limit_problem", "parked", "progress"])
-    nothing |= {"working": False, "idle_park": None}
+    nothing = dict.fromkeys(["busy", "idle_since", "limit", "limit_problem", "progress"])
+    nothing |= {"working": False, "idle_park": None, "parked": {}}
     return nothing | {"allocators": {str(gpu): {"PyTorch": counters}}}
 
 

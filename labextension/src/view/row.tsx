@@ -11,7 +11,8 @@ import { Button, Outcome, sentence, ServicesContext } from './parts';
 import { Causes, RerunButton } from './why';
 
 function summary(holder: Holder, use: Use | undefined): string {
-  if (holder.parked_bytes) return `parked, ${formatBytes(holder.parked_bytes)} in RAM`;
+  const parked = use?.parked ?? holder.parked_bytes;
+  if (parked) return `parked, ${formatBytes(parked)} in RAM`;
   if (use && use.allocated !== null) {
     const cached = use.cached === null ? '' : ` · ${formatBytes(use.cached)} cached`;
     return `${formatBytes(use.allocated)} in use${cached}`;
