@@ -112,17 +112,17 @@ class Cells:
         transformers = self.shell.ast_transformers if self.shell else []
         rejected: Any = sys.modules["IPython.core.error"].InputRejected
 
-        # A KeyboardInterrupt from a transformer would end up in the kernel's event loop.
+        # IPython lets an AST transformer stop a cell only with an InputRejected.
         class Interrupted(rejected):  # type: ignore[misc]
             def _render_traceback_(self) -> list[str]:
                 return [f"Interrupted: {self}"]
 
-        class Interruption:
+        class RejectOnce:
             def visit(self, tree: object) -> None:
                 transformers.remove(self)
                 raise Interrupted("the cell has not run")
 
-        transformers.append(Interruption())
+        transformers.append(RejectOnce())
 
     def submit(self, job: Callable[[], None]) -> None:
         """Queue a job from any thread. It must not raise."""
