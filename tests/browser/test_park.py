@@ -61,6 +61,25 @@ def test_park_one_notebook_so_that_another_can_run(machine, start_lab, python_wi
     expect(row).to_contain_text("3.2 GiB is back on the GPU")
 
 
+def test_each_gpus_row_shows_what_is_parked_from_it(make_machine, start_lab, python_with):
+    machine = make_machine(gpus=2)
+    add_kernelspec(machine, "torch", python_with("torch"))
+    lab = start_lab(machine)
+    cell = "import torch\na = torch.empty(30 << 18, device=0); b = torch.empty(50 << 18, device=1)"
+    cells = cell, "%load_ext jupyter_gpumem\n%gpumem park a", "%gpumem park b"
+    write_notebook(lab.server, "two.ipynb", *cells, kernel="torch")
+    lab.visit()
+    lab.show_sidebar()
+    lab.open("two.ipynb")
+    lab.run(0)
+    lab.run(1)
+    summaries = lab.sidebar.row("two.ipynb").locator(".gpumem-summary")
+    expect(summaries).to_contain_text(["parked, 30 MiB in RAM", "50 MiB in use"])
+    lab.run(2)
+    expect(summaries).to_have_text(["parked, 30 MiB in RAM", "parked, 50 MiB in RAM"])
+    lab.screenshot("park-two-gpus")
+
+
 TRAINING = """
 net = nn.Linear(4096, 4096).cuda(); opt = torch.optim.SGD(net.parameters()); batch = gpu(6000)
 while not os.path.exists("finish"):

@@ -40,6 +40,30 @@ def test_the_hint_comes_however_the_error_is_shown(gpu, start_kernel, python_wit
     assert "more than the whole GPU" in hint(notebook, "take(10_000)")
 
 
+def test_torchscript_gets_a_hint(gpu, start_kernel, python_with):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
+    notebook.run("@torch.jit.script\ndef grown(x, n: int):\n    return x.new_empty([n])")
+    assert "more than the whole GPU" in hint(notebook, "grown(take(1), 10_000 * UNIT)")
+    assert notebook.value("__import__('sys').last_type is RuntimeError")
+
+
+BATCH_FINDER = """
+from accelerate.utils import find_executable_batch_size
+@find_executable_batch_size(starting_batch_size=2)
+def run(batch): take(8 * batch)
+run()
+"""
+
+
+def test_accelerates_batch_finder_gets_a_remedy_that_works(gpu, start_kernel, python_with):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
+    notebook.run("kept = take(12)")
+    said = hint(notebook, BATCH_FINDER)
+    assert "`%gpumem park kept`" in said
+    notebook.run("%gpumem park kept")
+    notebook.run(BATCH_FINDER)
+
+
 def test_other_errors_get_nothing_and_the_hint_can_be_turned_off(gpu, start_kernel, python_with):
     notebook = Notebook.start(gpu, start_kernel, python_with)
     for code in ("take(1) + take(2)", "raise MemoryError", "raise OSError('out of memory')"):
