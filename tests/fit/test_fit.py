@@ -89,19 +89,75 @@ def test_before_any_run_with_the_model_anywhere_and_within_the_room(machine, ker
     assert fit(kernel, "net, torch.zeros(8, 128, 1024)")["batch"] > limited["batch"]  # inference
 
 
+SMALL_GPT2 = GPT2.replace("Config()", "Config(n_layer=3)")
+WATCH_DTYPES = """
+dtypes = set()
+model.get_output_embeddings().register_forward_hook(lambda _, x, y: dtypes.add(str(y.dtype)));
+"""
+
+
+def follow(kernel, option):
+    """Train with an option as it is given. Return the types that the model computed in."""
+    keywords = option["remedy"].replace("per_device_train_batch_size=", "size=")
+    keywords, _, length = keywords.partition(", max_length=")
+    sample = f"{{name: ids[:{length}] for name, ids in text.items()}}"
+    kernel.run(f"{WATCH_DTYPES}{option['first']}\ntrainer = make(sample={sample}, {keywords})")
+    kernel.run("trainer.train();")
+    return kernel.value("dtypes")
+
+
+def follow_each(kernel, options, *, after_a_failure):
+    """Each on a new model, since one option can stay in force and hide another's fault."""
+    by_code = {each["code"]: each for each in options}
+    assert {"accumulation", "bf16", "checkpointing", "sequence"} <= by_code.keys()
+    for code, option in by_code.items():
+        kernel.run("del trainer, model; gm.free();")
+        kernel.run(SMALL_GPT2)
+        if after_a_failure:
+            kernel.run("trainer = make(64, text); trainer.train()", fails=True)
+        assert follow(kernel, option) == {"torch.bfloat16" if code == "bf16" else "torch.float32"}
+
+
 def test_a_trainer_before_it_has_run_and_its_options(kernel):
-    kernel.run(f"{GPT2.replace('Config()', 'Config(n_layer=3)')}\ntrainer = make(64, text)")
+    kernel.run(f"{SMALL_GPT2}\ntrainer = make(64, text)")
     lines = kernel.run("%gpumem fit trainer").text.splitlines()
     assert re.fullmatch(r"per_device_train_batch_size=\d+ should fit: .*, at 512 tokens.", lines[0])
     assert re.fullmatch(r"  for your batch of 64: +8, with gradient_accumulation_steps=8", lines[1])
     assert kernel.value("(trainer.optimizer, trainer.accelerator._dataloaders)") == (None, [])
-    options = {each["code"]: each["remedy"] for each in fit(kernel, "trainer")["options"]}
-    assert {"accumulation", "checkpointing", "sequence"} <= options.keys()
-    for code in options.keys() - {"sequence"}:
-        keywords = options[code].replace("per_device_train_batch_size=", "size=")
-        kernel.run(
-            f"del trainer; gm.free(); trainer = make(sample=text, {keywords}); trainer.train();"
-        )
+    options = fit(kernel, "trainer")["options"]
+    assert not any(each["first"] for each in options)
+    follow_each(kernel, options, after_a_failure=False)
+
+
+def test_the_options_take_effect_on_the_model_of_a_trainer_that_failed(kernel):
+    kernel.run(f"{SMALL_GPT2}\ntrainer = make(64, text); trainer.train()", fails=True)
+    answer = fit(kernel)
+    (first,) = filter(None, (each["first"] for each in answer["options"]))
+    assert any(f"`{first}`" in line for line in answer["notes"])
+    follow_each(kernel, answer["options"], after_a_failure=True)
+
+
+@pytest.mark.parametrize(("setting", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
+def test_a_precision_that_accelerate_ignores_is_not_counted_on(kernel, setting, dtype):
+    kernel.run(f"{SMALL_GPT2}\ntrainer = make(2, text); trainer.train();")
+    kernel.run(f"trainer = make(64, text, {setting}=True); trainer.train()", fails=True)
+    answer = fit(kernel)
+    as_it_is = {"first": "", "remedy": f"size={answer['batch']}, {setting}=True"}
+    assert follow(kernel, as_it_is) == {"torch.float32"}
+    (option,) = (each for each in answer["options"] if each["code"] == "bf16")
+    assert option["batch"] > answer["batch"]
+    assert follow(kernel, option) == {f"torch.{dtype}"}
+
+
+@pytest.mark.parametrize(("layers", "tokens"), [(2, 512), (3, 512), (6, 256)])
+def test_the_recommendation_survives_a_small_block_in_the_segment_of_the_logits(
+    kernel, layers, tokens
+):
+    kernel.run(GPT2.replace("Config()", f"Config(n_layer={layers})"))
+    kernel.run(f"text = {{name: ids[:{tokens}] for name, ids in text.items()}}")
+    train = "trainer = make({}, text, optim='adafactor'); trainer.train();"
+    kernel.run(train.format(200), fails=True)
+    kernel.run(train.format(fit(kernel)["batch"]))
 
 
 def test_a_lightning_module_before_a_run_and_its_trainer_after_one(kernel):

@@ -106,6 +106,15 @@ def test_a_result_that_grows_with_each_pass_is_extended_to_the_last():
     assert (allocator.peak, allocator.allocated) == ((34 + 36) * MIB, 36 * MIB)
 
 
+def test_a_little_more_in_a_later_pass_can_cost_a_whole_segment():
+    def fits(extra):
+        trace = Trace(1, [600 * MIB] * 2, [[0, ~0], [1, ~1]], extra=extra)
+        return trace.run(Allocator([], 1000 * MIB), ())
+
+    assert fits(0)
+    assert not fits(16 * MIB)
+
+
 def test_the_search_steps_over_a_batch_that_fails_below_one_that_fits():
     trial = types.SimpleNamespace(available=1000, margin=0.1, refine=lambda _: False)
     trial.peak = lambda batch: 10 * batch

@@ -153,11 +153,20 @@ class _Fitting:
             if found:
                 is_any = True
                 self._tell(words.option(step, change, code, found))
-                yield OptionData(code=change, batch=found, remedy=words.remedy(step, code, found))
+                remedy, first = words.remedy(step, code, found), self._tell_prerequisite(change)
+                yield OptionData(code=change, batch=found, remedy=remedy, first=first)
         codes.pop("accumulation", None)
         if not (batch or is_any):
             found = self._batch_with(*codes) if len(codes) > 1 else 0
             self._tell(words.together(step, list(codes.values()), found))
+            for change in codes if found else ():
+                self._tell_prerequisite(change)
+
+    def _tell_prerequisite(self, change: Change) -> str:
+        if (needed := self._step.prerequisites.get(change)) is None:
+            return ""
+        self._tell(words.prerequisite(needed))
+        return needed.line
 
 
 def _is_as_it_was(facts: Facts, trial: Trial) -> bool:

@@ -15,6 +15,7 @@ class OptionData(TypedDict):
     code: Change
     batch: int
     remedy: str
+    first: str  # a line to run before it, or empty
 
 
 class FitData(TypedDict):
@@ -33,6 +34,7 @@ class Option:
     code: Change
     batch: int
     remedy: str
+    first: str
 
 
 @dataclass(frozen=True, repr=False)

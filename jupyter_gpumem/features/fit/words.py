@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...core.messages import Facts
 from ...core.remedies import listed
 from ...core.sizes import MIB, format_bytes
-from ...frameworks.capabilities.replaying import Change, Step, Trial
+from ...frameworks.capabilities.replaying import Change, Prerequisite, Step, Trial
 
 NOTHING_FAILED = (
     "no step has run out of memory yet. Name a trainer, as in `%gpumem fit trainer`, "
@@ -38,6 +38,10 @@ def option(step: Step, change: Change, code: str, batch: int) -> str:
     if change == "accumulation":
         return f"  {f'for your batch of {step.batch}:':<{_WIDTH}} {batch}, with {code}"
     return f"  {code:<{_WIDTH}} {batch}"
+
+
+def prerequisite(needed: Prerequisite) -> str:
+    return f"    For that, also run `{needed.line}`: {needed.reason}."
 
 
 def remedy(step: Step, code: str, batch: int) -> str:

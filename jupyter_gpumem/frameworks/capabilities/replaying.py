@@ -19,6 +19,13 @@ class StackFrame(NamedTuple):
     namespace: Mapping[str, Any]  # its globals
 
 
+class Prerequisite(NamedTuple):
+    """A line without which a change would have no effect."""
+
+    line: str
+    reason: str
+
+
 class Trial(ABC):
     """A step with some changes made to it, on the GPU as it is now."""
 
@@ -50,6 +57,7 @@ class Step(ABC):
     shapes = ""  # as in "at 512 tokens"
     leftovers: Collection[str] = ()  # the variables that each pass makes anew
     notes: Sequence[str] = ()
+    prerequisites: Mapping[Change, Prerequisite] = {}
 
     @abstractmethod
     def trial(

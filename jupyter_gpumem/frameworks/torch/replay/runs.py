@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import os
 import re
@@ -25,6 +26,9 @@ from .traces import Trace
 
 _LAZY_KERNELS = 256 * MIB  # a card loads them as they are first used
 _SPARE, _LARGER = 32 * MIB, 1.04
+# A later pass may hold a little more, such as a mask that only some batches need. Cut from a large
+# cached segment, that little makes the whole segment useless for the logits that it was made for.
+_LATER = 0.02
 _CUDNN = re.compile("convolution|_cudnn_rnn|_thnn_fused_(lstm|gru)_cell")
 _UNMODELLED = re.compile("cudaMallocAsync|max_split_size_mb|roundup_power2|max_non_split")
 
@@ -295,6 +299,8 @@ class Replay(Trial):
         if carefully:  # where the holes lie turns on small things
             less = min(self.available - _SPARE, self._on_gpu - _LAZY_KERNELS)
             tries += [(trace, less, True), (trace, less, False)]
+            later = dataclasses.replace(trace, extra=int(_LATER * self.available))
+            tries.append((later, self.available, True))
             low, high = self._traces[0], self._traces[-1]
             if low.passes == high.passes:
                 tries.append((low.between(high, batch * _LARGER), self.available, False))

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 
+from ....core.sizes import MIB
 from .allocator import Allocator, Block
 
 _REPEATS, _MOST_REPEATS = 4, 64
+_PIECE = 16 * MIB  # of what later passes hold beyond the recorded ones
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Trace:
     curves: dict[int, Callable[[int], int]] = field(default_factory=dict)
     workspaces: dict[bool, int] = field(default_factory=dict)  # by whether it is for backward
     remaining: int | None = None  # passes to come, each of which grows as the last one did
+    extra: int = 0  # bytes that the passes after the recorded ones hold beside their own
 
     def finish(self) -> None:
         """Leave later events out, and sort the frees, whose order varies and has no effect."""
@@ -77,6 +80,8 @@ class Trace:
         grows = self.remaining and len(made) == len(before)
         growth = {n: self.size(n) - self.size(m) for n, m in zip(made, before) if grows}
         repeats = min(self.remaining, _MOST_REPEATS) if self.remaining else _REPEATS
+        unused = (repeats + 1) * count  # the first number that no repeat takes
+        yield from ((unused + n, _PIECE) for n in range(math.ceil(self.extra / _PIECE)))
         for repeat in range(1, repeats + 1):
             ahead = math.ceil((self.remaining or 0) * repeat / repeats)
             for n in last:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....core import quarantine
 from ....core.stand_ins import CannotReplayError, Silent
-from ...capabilities.replaying import Change, IsUsers, StackFrame
+from ...capabilities.replaying import Change, IsUsers, Prerequisite, StackFrame
 from . import specs
 from .specs import torch
 from .steps import TorchStep, is_a
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 _SAMPLES = 512  # how many a look at the data set reads
 _LIGHTNING_STEPS = ("validation_step", "test_step", "predict_step")
+_PREPARE_AGAIN = Prerequisite(
+    "trainer.model._is_accelerate_prepared = False",
+    "accelerate keeps the precision of a model's first run",
+)
 
 
 def largest_batch(batches: Iterable[Any], size: int) -> Any:
@@ -47,7 +51,12 @@ class Trainer(TorchStep):
             raise CannotReplayError("it uses several GPUs, DeepSpeed or torch.compile")
         self.setting = f"per_device_{'train' if trains else 'eval'}_batch_size"
         self.trains, self._accumulates = trains, args.gradient_accumulation_steps
-        self._has = {"bf16": args.bf16 or args.fp16, "checkpointing": args.gradient_checkpointing}
+        self._precision = "fp16" if args.fp16 else "bf16" if args.bf16 else None
+        is_prepared = getattr(trainer.model, "_is_accelerate_prepared", False)
+        self.prerequisites = {"bf16": _PREPARE_AGAIN} if is_prepared else {}
+        is_wrapped = "_original_forward" in vars(trainer.model)
+        self._is_mixed = is_wrapped or bool(self._precision and not is_prepared)
+        self._has = {"bf16": self._is_mixed, "checkpointing": args.gradient_checkpointing}
         self._has["optimizer"] = "adamw_torch" not in str(args.optim).lower()
         self.moves_to_gpu = not next(trainer.model.parameters()).is_cuda
         names = ("train_dataset", "eval_dataset", "processing_class", "callback_handler")
@@ -72,7 +81,7 @@ class Trainer(TorchStep):
 
     def code(self) -> dict[Change, str]:
         return super().code() | {
-            "bf16": "bf16=True",
+            "bf16": f"{self._precision or 'bf16'}=True",
             "checkpointing": "gradient_checkpointing=True",
             "optimizer": 'optim="adafactor"',
         }
@@ -81,6 +90,8 @@ class Trainer(TorchStep):
         found = super().changes()
         if self.trains:  # whether or not it has made its optimizer yet
             found["optimizer"] = self.code()["optimizer"]
+        if self._precision:  # it may be asked for and ignored, also on a card without bfloat16
+            found["bf16"] = self.code()["bf16"]
         return {change: code for change, code in found.items() if not self._has.get(change)}
 
     def accumulating(self, batch: int, steps: int) -> str:
@@ -90,7 +101,7 @@ class Trainer(TorchStep):
         from .runs import checkpoint
 
         args, model = trainer.args, trainer.model
-        if args.bf16 or args.fp16 or "bf16" in run.changes:  # as accelerate prepares a model
+        if self._is_mixed or "bf16" in run.changes:  # as accelerate prepares a model
             autocast = torch.autocast("cuda", torch.float16 if args.fp16 else torch.bfloat16)
             to_float = importlib.import_module("accelerate.utils").convert_outputs_to_fp32
             model.forward = to_float(autocast(vars(model).get("_original_forward", model.forward)))
