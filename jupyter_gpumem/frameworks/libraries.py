@@ -30,7 +30,7 @@ SETTINGS = (
     Setting(
         "transformers",
         "_inner_training_loop",
-        "per_device_train_batch_size, with a larger gradient_accumulation_steps",
+        "per_device_train_batch_size in a new Trainer, with a larger gradient_accumulation_steps",
     ),
     Setting(
         "sentence_transformers",

@@ -7,7 +7,7 @@ import pytest
 from scripts.environments import torch_releases
 from tests.fit import later_workloads, workloads
 from tests.fit.trying import Bench
-from tests.fit.workloads import CNN, GPT2, LANGUAGE, LIGHTNING, LOOP, MLP, PRELUDE, STEP
+from tests.fit.workloads import CNN, GPT2, LANGUAGE, LIGHTNING, LOOP, MLP, PRELUDE, STEP, TRAINER
 from tests.support import GIB, MIB, ROOT
 
 pytestmark = pytest.mark.frameworks
@@ -160,6 +160,37 @@ def test_the_recommendation_survives_a_small_block_in_the_segment_of_the_logits(
     kernel.run(train.format(fit(kernel)["batch"]))
 
 
+def test_settings_that_were_edited_on_a_trainer_are_not_believed(kernel):
+    kernel.run(f"{SMALL_GPT2}\ntrainer = make(64, text)")
+    as_made = fit(kernel, "trainer")
+    assert any("to a new Trainer" in line for line in as_made["notes"])
+    kernel.run("trainer.args.bf16 = True")
+    assert fit(kernel, "trainer")["batch"] == as_made["batch"]
+
+
+AROUND = """
+class Around(Net):
+    def __init__(self, inner):
+        lightning.LightningModule.__init__(self); self.parts = nn.ModuleList([inner])
+    def training_step(self, batch, index): return self.parts[0](batch[0], labels=batch[0]).loss
+settings = hf.GPT2Config(n_layer=4, n_embd=384, n_head=6, vocab_size=4000)
+net, ids = Around(hf.GPT2LMHeadModel(settings)), torch.zeros(512, dtype=torch.long)
+"""
+
+
+def test_checkpointing_names_the_part_that_has_it_and_needs_training_mode(kernel):
+    def checkpointing():
+        kernel.run("make().fit(net, batches(400, ids))", fails=True)
+        return [each for each in fit(kernel)["options"] if each["code"] == "checkpointing"]
+
+    kernel.run(f"{TRAINER}{LIGHTNING}{AROUND}net.parts.eval();")
+    assert checkpointing() == []
+    kernel.run("net.train(); gm.free();")
+    (option,) = checkpointing()
+    assert option["remedy"].startswith("net.parts[0].gradient_checkpointing_enable()")
+    kernel.run(f"{option['remedy']}\nmake().fit(net, batches({option['batch']}, ids))")
+
+
 def test_a_lightning_module_before_a_run_and_its_trainer_after_one(kernel):
     kernel.run(LIGHTNING)
     before = fit(kernel, "model, [row.expand(4, -1, -1)] * 2")["batch"]
@@ -177,6 +208,18 @@ def test_where_no_batch_fits_it_gives_the_need_by_role_and_what_would_work(kerne
     assert "weights 1.7 GiB, gradients 1.7 GiB, optimizer state 3.4 GiB" in answer["message"]
     assert [each["code"] for each in answer["options"]] == ["optimizer"]
     kernel.run("opt = torch.optim.AdamW(model.parameters(), fused=True); gm.free();")
+    kernel.run(loop)
+
+
+def test_half_made_state_is_seen_through_accelerate_and_a_lighter_optimizer_is_named(kernel):
+    kernel.run("model = mlp(6, 9728).cuda(); opt = torch.optim.AdamW(model.parameters())")
+    kernel.run("import accelerate; model, opt = accelerate.Accelerator().prepare(model, opt)")
+    loop = TRAIN.format(16).replace("128, 1024", "9728")
+    kernel.run(loop, fails=True)
+    notes = "\n".join(fit(kernel)["notes"])
+    assert "first run opt.state.clear()" in notes
+    assert "less state (SGD" in notes
+    kernel.run("opt = torch.optim.SGD(model.parameters(), 0.1); gm.free();")
     kernel.run(loop)
 
 

@@ -105,7 +105,7 @@ class _Fitting:
             batch = self._checked(batch)
         needed = trial.peak(max(batch, 1))
         self._tell(words.verdict(step, trial, batch, needed, is_checked=check))
-        options = list(self._options(batch))
+        options = list(self._options(trial, batch))
         notes = [self._room.first, *step.notes, *trial.assumed, words.others(trial, self._facts)]
         if batch and not check and (trial.margin > 0.1 or not trial.fits(batch, carefully=True)):
             notes.append(words.CHECK_IT)
@@ -141,8 +141,9 @@ class _Fitting:
         except CannotReplayError:  # that change does not suit this model
             return 0
 
-    def _options(self, batch: int) -> Iterator[OptionData]:
-        step, codes, is_any = self._step, self._step.changes(), False
+    def _options(self, trial: Trial, batch: int) -> Iterator[OptionData]:
+        step, is_any = self._step, False
+        codes = step.changes(retained.variables(self._context.shell))
         for change, code in codes.items():
             if change == "accumulation":
                 found = self._batch_with(change) if 0 < batch < step.batch else 0
@@ -158,7 +159,7 @@ class _Fitting:
         codes.pop("accumulation", None)
         if not (batch or is_any):
             found = self._batch_with(*codes) if len(codes) > 1 else 0
-            self._tell(words.together(step, list(codes.values()), found))
+            self._tell(words.together(step, trial, list(codes.values()), found))
             for change in codes if found else ():
                 self._tell_prerequisite(change)
 

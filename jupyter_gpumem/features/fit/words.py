@@ -41,7 +41,7 @@ def option(step: Step, change: Change, code: str, batch: int) -> str:
 
 
 def prerequisite(needed: Prerequisite) -> str:
-    return f"    For that, also run `{needed.line}`: {needed.reason}."
+    return f"    Also run `{needed.line}`, or {needed.otherwise}."
 
 
 def remedy(step: Step, code: str, batch: int) -> str:
@@ -50,10 +50,11 @@ def remedy(step: Step, code: str, batch: int) -> str:
     return f"{_set(step, batch)}, {code}" if is_keyword else f"{code}  # with {_set(step, batch)}"
 
 
-def together(step: Step, codes: list[str], batch: int) -> str:
+def together(step: Step, trial: Trial, codes: list[str], batch: int) -> str:
     if batch:
         return f"  Only all of these together allow {_set(step, batch)}: {'  '.join(codes)}"
-    return "  No setting makes it fit. Use a smaller or quantized model, or train a part with LoRA."
+    lighter = "an optimizer with less state (SGD, Adafactor), " * ("optimizer" in trial.roles)
+    return f"  No setting that was tried helps. Use {lighter}a smaller or quantized model, or LoRA."
 
 
 def others(trial: Trial, facts: Facts | None) -> str:

@@ -23,7 +23,7 @@ class Prerequisite(NamedTuple):
     """A line without which a change would have no effect."""
 
     line: str
-    reason: str
+    otherwise: str  # what happens without it
 
 
 class Trial(ABC):
@@ -66,8 +66,8 @@ class Step(ABC):
         """`released` has the addresses of what goes before the step runs."""
 
     @abstractmethod
-    def changes(self) -> dict[Change, str]:
-        """Those that apply, each with the code that makes it."""
+    def changes(self, variables: Mapping[str, Any]) -> dict[Change, str]:
+        """Those that apply, each with the code that makes it in terms of the user's variables."""
 
     @abstractmethod
     def accumulating(self, batch: int, steps: int) -> str:

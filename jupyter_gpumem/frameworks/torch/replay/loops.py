@@ -106,7 +106,7 @@ def _carried(tree: ast.Module) -> set[str]:
 
 
 def _is_half_made(optimizer: Any) -> bool:
-    state = vars(optimizer).get("state", {})
+    state = vars(vars(optimizer).get("optimizer", optimizer)).get("state", {})  # accelerate wraps
     sizes = set(map(len, state.values()))
     return len(sizes) > 1 or any(
         set(each) in ({"step"}, {"step", "exp_avg"}) for each in state.values()

@@ -18,7 +18,7 @@ from ....core.messages import Role
 from ....core.sizes import MIB, format_bytes
 from ....core.stand_ins import CannotReplayError
 from ...capabilities.replaying import Change, Trial
-from . import fakes, specs, strays
+from . import checkpointing, fakes, specs, strays
 from .allocator import Allocator, Sum
 from .real import Rehearsal
 from .specs import Spec, torch
@@ -154,15 +154,7 @@ class Run:
         for each in [*self.modules, *self.optimizers] if "accumulation" in self.changes else ():
             vars(each)["zero_grad"] = lambda *_, **__: None  # so the gradients stay through a pass
         if "checkpointing" in self.changes:
-            checkpoint(next(each for each in self.modules if can_checkpoint(type(each))))
-
-
-def can_checkpoint(cls: type) -> bool:
-    return getattr(cls, "supports_gradient_checkpointing", False) is True
-
-
-def checkpoint(model: Any) -> None:
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            checkpointing.enable(checkpointing.choose(self.modules))
 
 
 class _Backward(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -299,8 +291,8 @@ class Replay(Trial):
         if carefully:  # where the holes lie turns on small things
             less = min(self.available - _SPARE, self._on_gpu - _LAZY_KERNELS)
             tries += [(trace, less, True), (trace, less, False)]
-            later = dataclasses.replace(trace, extra=int(_LATER * self.available))
-            tries.append((later, self.available, True))
+            extra = int(_LATER * min(self.available, trace.in_lesser_blocks()))
+            tries.append((dataclasses.replace(trace, extra=extra), self.available, True))
             low, high = self._traces[0], self._traces[-1]
             if low.passes == high.passes:
                 tries.append((low.between(high, batch * _LARGER), self.available, False))

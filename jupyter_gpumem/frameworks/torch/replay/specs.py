@@ -60,6 +60,7 @@ class Describer:
     def __init__(self) -> None:
         self._storages: dict[int, Storage] = {}
         self._room = _MOST_COPIED
+        self.modules: list[Any] = []
         data = torch.utils.data
         self._data = (data.Dataset, data.DataLoader, data.Sampler)
         self._same: tuple[type, ...] = (
@@ -85,6 +86,8 @@ class Describer:
         if cls is self._array and value.nbytes > MIB:
             numpy = sys.modules["numpy"]
             return Shared(numpy.broadcast_to(numpy.zeros((), value.dtype), value.shape))
+        if introspect.is_subclass(cls, (torch.nn.Module,)):
+            self.modules.append(value)
         name = introspect.class_name(value)
         if name in _COMPILED or (cls is types.FunctionType and _COMPILED & vars(value).keys()):
             raise CannotReplayError("it is compiled, and compiled code plans its own memory")
@@ -122,12 +125,15 @@ class Describer:
 
 def blueprint(
     value: object, is_users: IsUsers, left_out: Iterable[object] = (), seconds: float = 10
-) -> Blueprint:
+) -> tuple[Blueprint, list[Any]]:
+    """With the modules that it describes, the outer ones first."""
+
     def is_copied(name: object) -> bool:  # a library may be installed from a checkout
         return is_users(name) and str(name).partition(".")[0] not in libraries.PACKAGES
 
+    describer = Describer()
     with torch._C.DisableTorchFunction():
-        return Blueprint(value, Describer(), is_copied, left_out, seconds)
+        return Blueprint(value, describer, is_copied, left_out, seconds), describer.modules
 
 
 def specs_in(plan: Blueprint) -> list[Spec]:

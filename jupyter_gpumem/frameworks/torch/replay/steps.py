@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from ....core import introspect
 from ....core.blueprint import Shared
 from ....core.stand_ins import Absent, CannotReplayError
 from ...capabilities.replaying import Change, IsUsers, Step, Trial
-from . import specs
+from . import checkpointing, specs
 from .specs import torch
 
 if TYPE_CHECKING:
@@ -34,8 +35,10 @@ class TorchStep(Step):
         left_out: Iterable[object] = (),
     ) -> None:
         """Without a `batch`, it is the first dimension of the inputs."""
-        self.state = specs.blueprint(state, is_users, left_out, seconds)
-        self.inputs = specs.blueprint(inputs, is_users, (), seconds)
+        self.state, modules = specs.blueprint(state, is_users, left_out, seconds)
+        self.inputs, _ = specs.blueprint(inputs, is_users, (), seconds)
+        chosen = checkpointing.choose(modules)
+        self._checkpointable = None if chosen is None else weakref.ref(chosen)
         given = [each for each in specs.specs_in(self.inputs) if each.shape]
         if not (given or batch):
             raise CannotReplayError("no batch was found among its inputs")
@@ -97,30 +100,29 @@ class TorchStep(Step):
 
         sweep()
 
-    def code(self) -> dict[Change, str]:
+    def code(self, variables: Mapping[str, Any]) -> dict[Change, str]:
         """How each change is made in this kind of step."""
+        model = self._checkpointable and self._checkpointable()
         return {
             "accumulation": "",
             "bf16": AUTOCAST,
-            "checkpointing": "model.gradient_checkpointing_enable()",
+            "checkpointing": checkpointing.line(model, variables),
             "sequence": f"max_length={self.tokens // 2}",
             "optimizer": "fused=True",
         }
 
-    def changes(self) -> dict[Change, str]:
-        from .runs import can_checkpoint
-
+    def changes(self, variables: Mapping[str, Any]) -> dict[Change, str]:
         weights = [each for each in specs.specs_in(self.state) if each.is_parameter]
         adams = (torch.optim.Adam, torch.optim.AdamW)
         applies = {
             "accumulation": self.trains,
             "bf16": torch.cuda.get_device_capability(self.ordinal)[0] >= 8
             and any(each.dtype == torch.float32 for each in weights),
-            "checkpointing": self.trains and any(map(can_checkpoint, self._classes)),
+            "checkpointing": self.trains and self._checkpointable is not None,
             "sequence": bool(self.tokens),
             "optimizer": self.trains and any(issubclass(cls, adams) for cls in self._classes),
         }
-        return {change: code for change, code in self.code().items() if applies[change]}
+        return {change: code for change, code in self.code(variables).items() if applies[change]}
 
     def accumulating(self, batch: int, steps: int) -> str:
         return f"step() and zero_grad() after every {steps} batches"

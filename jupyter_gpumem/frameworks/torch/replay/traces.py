@@ -51,6 +51,12 @@ class Trace:
     def kept_by_last_pass(self) -> int:
         return sum(self.size(n) if n >= 0 else -self.size(~n) for n in self.passes[-1])
 
+    def in_lesser_blocks(self) -> int:
+        """What the last pass allocates in blocks that could be cut from its largest ones."""
+        sizes = [self.size(n) for n in self.passes[-1] if n >= 0]
+        most = max(sizes, default=0) // 8
+        return sum(size for size in sizes if MIB < size <= most)
+
     def run(self, allocator: Allocator, released: Collection[int]) -> bool:
         """Whether it fits, with its last pass repeated."""
         for address in allocator.at_start.keys() & released:
@@ -81,7 +87,7 @@ class Trace:
         growth = {n: self.size(n) - self.size(m) for n, m in zip(made, before) if grows}
         repeats = min(self.remaining, _MOST_REPEATS) if self.remaining else _REPEATS
         unused = (repeats + 1) * count  # the first number that no repeat takes
-        yield from ((unused + n, _PIECE) for n in range(math.ceil(self.extra / _PIECE)))
+        yield from ((unused + n, _PIECE) for n in range(self.extra // _PIECE))
         for repeat in range(1, repeats + 1):
             ahead = math.ceil((self.remaining or 0) * repeat / repeats)
             for n in last:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import importlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ....core import quarantine
 from ....core.stand_ins import CannotReplayError, Silent
 from ...capabilities.replaying import Change, IsUsers, Prerequisite, StackFrame
-from . import specs
+from . import checkpointing, specs
 from .specs import torch
 from .steps import TorchStep, is_a
 
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 _SAMPLES = 512  # how many a look at the data set reads
 _LIGHTNING_STEPS = ("validation_step", "test_step", "predict_step")
+# accelerate keeps the precision of a model's first run.
 _PREPARE_AGAIN = Prerequisite(
-    "trainer.model._is_accelerate_prepared = False",
-    "accelerate keeps the precision of a model's first run",
+    "trainer.model._is_accelerate_prepared = False", "accelerate ignores that setting"
 )
 
 
@@ -43,6 +43,8 @@ def largest_batch(batches: Iterable[Any], size: int) -> Any:
 
 
 class Trainer(TorchStep):
+    notes = ("Give these settings to a new Trainer. Changing trainer.args does not apply them.",)
+
     def __init__(
         self, trainer: Any, inputs: Any, is_users: IsUsers, seconds: float, *, trains: bool = True
     ) -> None:
@@ -55,9 +57,11 @@ class Trainer(TorchStep):
         is_prepared = getattr(trainer.model, "_is_accelerate_prepared", False)
         self.prerequisites = {"bf16": _PREPARE_AGAIN} if is_prepared else {}
         is_wrapped = "_original_forward" in vars(trainer.model)
-        self._is_mixed = is_wrapped or bool(self._precision and not is_prepared)
+        self._is_mixed = is_wrapped or (trainer.accelerator.native_amp and not is_prepared)
         self._has = {"bf16": self._is_mixed, "checkpointing": args.gradient_checkpointing}
-        self._has["optimizer"] = "adamw_torch" not in str(args.optim).lower()
+        made = trainer.optimizer and vars(trainer.optimizer).get("optimizer", trainer.optimizer)
+        is_adam = type(made) is torch.optim.AdamW or "adamw_torch" in str(args.optim).lower()
+        self._has["optimizer"] = not is_adam
         self.moves_to_gpu = not next(trainer.model.parameters()).is_cuda
         names = ("train_dataset", "eval_dataset", "processing_class", "callback_handler")
         left_out = [own[name] for name in names if own.get(name) is not None]
@@ -79,27 +83,25 @@ class Trainer(TorchStep):
         with torch.random.fork_rng([]):
             return cls(trainer, largest_batch(reader.get_train_dataloader(), size), is_users, 10)
 
-    def code(self) -> dict[Change, str]:
-        return super().code() | {
+    def code(self, variables: Mapping[str, Any]) -> dict[Change, str]:
+        return super().code(variables) | {
             "bf16": f"{self._precision or 'bf16'}=True",
             "checkpointing": "gradient_checkpointing=True",
             "optimizer": 'optim="adafactor"',
         }
 
-    def changes(self) -> dict[Change, str]:
-        found = super().changes()
+    def changes(self, variables: Mapping[str, Any]) -> dict[Change, str]:
+        found = super().changes(variables)
         if self.trains:  # whether or not it has made its optimizer yet
-            found["optimizer"] = self.code()["optimizer"]
+            found["optimizer"] = self.code(variables)["optimizer"]
         if self._precision:  # it may be asked for and ignored, also on a card without bfloat16
-            found["bf16"] = self.code()["bf16"]
+            found["bf16"] = self.code(variables)["bf16"]
         return {change: code for change, code in found.items() if not self._has.get(change)}
 
     def accumulating(self, batch: int, steps: int) -> str:
         return f"gradient_accumulation_steps={steps * self._accumulates}"
 
     def run(self, trainer: Any, run: Run) -> None:
-        from .runs import checkpoint
-
         args, model = trainer.args, trainer.model
         if self._is_mixed or "bf16" in run.changes:  # as accelerate prepares a model
             autocast = torch.autocast("cuda", torch.float16 if args.fp16 else torch.bfloat16)
@@ -111,7 +113,7 @@ class Trainer(TorchStep):
             _outputs = trainer.prediction_step(model, run.batch(), only_loss)
             run.end_pass()
         if args.gradient_checkpointing and not model.is_gradient_checkpointing:
-            checkpoint(model)
+            checkpointing.enable(model)
         if "optimizer" in run.changes:
             trainer.optimizer, args.optim = None, type(args.optim)("adafactor")
         optimizer = trainer.optimizer or trainer.create_optimizer()
@@ -143,8 +145,8 @@ class Generation(TorchStep):
         self.passes = max(1, settings.max_new_tokens or (settings.max_length or 20) - start)
         self.shapes += f" and {self.passes:,} new ones" if self.tokens else ""
 
-    def code(self) -> dict[Change, str]:
-        return {"sequence": super().code()["sequence"]}
+    def code(self, variables: Mapping[str, Any]) -> dict[Change, str]:
+        return {"sequence": f"prompts cut to {self.tokens // 2:,} tokens"}
 
     def run(self, model: Any, run: Run) -> None:
         given, options = run.batch()
@@ -179,8 +181,8 @@ class Lightning(TorchStep):
         batch = largest_batch(trainer.train_dataloader, _SAMPLES // 8)
         return cls(trainer.lightning_module, batch, "training_step", is_users, 10)
 
-    def code(self) -> dict[Change, str]:
-        found = super().code()
+    def code(self, variables: Mapping[str, Any]) -> dict[Change, str]:
+        found = super().code(variables)
         found["bf16"] = 'precision="bf16-mixed"'
         return {c: code for c, code in found.items() if c != "bf16" or "32" in self._precision}
 
@@ -192,7 +194,8 @@ class Lightning(TorchStep):
         vars(module).update(log=Silent(), log_dict=Silent(), _device=run.device)
         if self.trains and not optimizers:
             optimizers = run.optimizers = _optimizers(module.configure_optimizers())
-        method = getattr(module.train(self.trains), self._method)
+        # For training, Lightning leaves each layer in the mode that it is in.
+        method = getattr(module if self.trains else module.eval(), self._method)
         dtype = torch.bfloat16 if "bf16" in self._precision else torch.float16
         is_mixed = "mixed" in self._precision
         while True:
