@@ -13,7 +13,7 @@ from ....core.stand_ins import CannotReplayError
 from ...capabilities.replaying import IsUsers, StackFrame
 from . import slices
 from .specs import torch
-from .steps import TorchStep
+from .steps import TorchStep, unwrapped
 from .variables import SIZE, LiteralResizer, Variables, is_any, tensors
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def _carried(tree: ast.Module) -> set[str]:
 
 
 def _is_half_made(optimizer: Any) -> bool:
-    state = vars(vars(optimizer).get("optimizer", optimizer)).get("state", {})  # accelerate wraps
+    state = vars(unwrapped(optimizer)).get("state", {})
     sizes = set(map(len, state.values()))
     return len(sizes) > 1 or any(
         set(each) in ({"step"}, {"step", "exp_avg"}) for each in state.values()

@@ -291,7 +291,7 @@ class Replay(Trial):
         if carefully:  # where the holes lie turns on small things
             less = min(self.available - _SPARE, self._on_gpu - _LAZY_KERNELS)
             tries += [(trace, less, True), (trace, less, False)]
-            extra = int(_LATER * min(self.available, trace.in_lesser_blocks()))
+            extra = int(_LATER * min(self.available, trace.medium_bytes()))
             tries.append((dataclasses.replace(trace, extra=extra), self.available, True))
             low, high = self._traces[0], self._traces[-1]
             if low.passes == high.passes:

@@ -134,6 +134,11 @@ def is_a(value: object, package: str, name: str) -> bool:
     return any(b.__name__ == name and package in introspect.package(b) for b in bases)
 
 
+def unwrapped(optimizer: Any) -> Any:
+    """PyTorch's own optimizer, where accelerate has wrapped it."""
+    return vars(optimizer).get("optimizer", optimizer)
+
+
 class Given(TorchStep):
     moves_to_gpu = True
 

@@ -12,6 +12,7 @@ from .allocator import Allocator, Block
 
 _REPEATS, _MOST_REPEATS = 4, 64
 _PIECE = 16 * MIB  # of what later passes hold beyond the recorded ones
+_MEDIUM_RATIO = 8  # the largest block is at least this many times a medium one
 
 
 @dataclass
@@ -51,10 +52,10 @@ class Trace:
     def kept_by_last_pass(self) -> int:
         return sum(self.size(n) if n >= 0 else -self.size(~n) for n in self.passes[-1])
 
-    def in_lesser_blocks(self) -> int:
+    def medium_bytes(self) -> int:
         """What the last pass allocates in blocks that could be cut from its largest ones."""
         sizes = [self.size(n) for n in self.passes[-1] if n >= 0]
-        most = max(sizes, default=0) // 8
+        most = max(sizes, default=0) // _MEDIUM_RATIO
         return sum(size for size in sizes if MIB < size <= most)
 
     def run(self, allocator: Allocator, released: Collection[int]) -> bool:

@@ -13,7 +13,7 @@ from ....core.stand_ins import CannotReplayError, Silent
 from ...capabilities.replaying import Change, IsUsers, Prerequisite, StackFrame
 from . import checkpointing, specs
 from .specs import torch
-from .steps import TorchStep, is_a
+from .steps import TorchStep, is_a, unwrapped
 
 if TYPE_CHECKING:
     from .runs import Run
@@ -59,7 +59,7 @@ class Trainer(TorchStep):
         is_wrapped = "_original_forward" in vars(trainer.model)
         self._is_mixed = is_wrapped or (trainer.accelerator.native_amp and not is_prepared)
         self._has = {"bf16": self._is_mixed, "checkpointing": args.gradient_checkpointing}
-        made = trainer.optimizer and vars(trainer.optimizer).get("optimizer", trainer.optimizer)
+        made = trainer.optimizer and unwrapped(trainer.optimizer)
         is_adam = type(made) is torch.optim.AdamW or "adamw_torch" in str(args.optim).lower()
         self._has["optimizer"] = not is_adam
         self.moves_to_gpu = not next(trainer.model.parameters()).is_cuda
@@ -91,11 +91,11 @@ class Trainer(TorchStep):
         }
 
     def changes(self, variables: Mapping[str, Any]) -> dict[Change, str]:
-        found = super().changes(variables)
+        found, codes = super().changes(variables), self.code(variables)
         if self.trains:  # whether or not it has made its optimizer yet
-            found["optimizer"] = self.code(variables)["optimizer"]
+            found["optimizer"] = codes["optimizer"]
         if self._precision:  # it may be asked for and ignored, also on a card without bfloat16
-            found["bf16"] = self.code(variables)["bf16"]
+            found["bf16"] = codes["bf16"]
         return {change: code for change, code in found.items() if not self._has.get(change)}
 
     def accumulating(self, batch: int, steps: int) -> str:
@@ -116,8 +116,8 @@ class Trainer(TorchStep):
             checkpointing.enable(model)
         if "optimizer" in run.changes:
             trainer.optimizer, args.optim = None, type(args.optim)("adafactor")
-        optimizer = trainer.optimizer or trainer.create_optimizer()
-        run.optimizers[:] = [optimizer := vars(optimizer).get("optimizer", optimizer)]
+        optimizer = unwrapped(trainer.optimizer or trainer.create_optimizer())
+        run.optimizers[:] = [optimizer]
         trainer.current_gradient_accumulation_steps = self._accumulates
         type(model).zero_grad(model)
         while True:
