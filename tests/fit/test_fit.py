@@ -125,8 +125,24 @@ def test_a_trainer_before_it_has_run_and_its_options(kernel):
     assert re.fullmatch(r"  for your batch of 64: +8, with gradient_accumulation_steps=8", lines[1])
     assert kernel.value("(trainer.optimizer, trainer.accelerator._dataloaders)") == (None, [])
     options = fit(kernel, "trainer")["options"]
-    assert not any(each["first"] for each in options)
     follow_each(kernel, options, after_a_failure=False)
+
+
+def test_an_answer_from_before_any_run_holds_after_another_option_has_run(kernel):
+    kernel.run(f"{SMALL_GPT2}\ntrainer = make(64, text)")
+    options = {each["code"]: each for each in fit(kernel, "trainer")["options"]}
+    assert follow(kernel, options["accumulation"]) == {"torch.float32"}
+    assert follow(kernel, options["bf16"]) == {"torch.bfloat16"}
+
+
+def test_the_line_before_an_option_uses_the_names_that_the_user_has(kernel):
+    def first():
+        return [each["first"] for each in fit(kernel, "tuner")["options"] if each["first"]]
+
+    kernel.run(f"{SMALL_GPT2}\ntuner = make(64, text); net = model; del model")
+    assert first() == ["net._is_accelerate_prepared = False"]
+    kernel.run("del net")
+    assert first() == ["tuner.model._is_accelerate_prepared = False"]
 
 
 def test_the_options_take_effect_on_the_model_of_a_trainer_that_failed(kernel):

@@ -164,7 +164,8 @@ class _Fitting:
                 self._tell_prerequisite(change)
 
     def _tell_prerequisite(self, change: Change) -> str:
-        if (needed := self._step.prerequisites.get(change)) is None:
+        variables = retained.variables(self._context.shell)
+        if (needed := self._step.prerequisites(variables).get(change)) is None:
             return ""
         self._tell(words.prerequisite(needed))
         return needed.line

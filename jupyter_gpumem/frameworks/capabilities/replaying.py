@@ -57,7 +57,6 @@ class Step(ABC):
     shapes = ""  # as in "at 512 tokens"
     leftovers: Collection[str] = ()  # the variables that each pass makes anew
     notes: Sequence[str] = ()
-    prerequisites: Mapping[Change, Prerequisite] = {}
 
     @abstractmethod
     def trial(
@@ -68,6 +67,9 @@ class Step(ABC):
     @abstractmethod
     def changes(self, variables: Mapping[str, Any]) -> dict[Change, str]:
         """Those that apply, each with the code that makes it in terms of the user's variables."""
+
+    def prerequisites(self, variables: Mapping[str, Any]) -> dict[Change, Prerequisite]:
+        return {}
 
     @abstractmethod
     def accumulating(self, batch: int, steps: int) -> str:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
-
-from ....core import introspect
-from .specs import torch
 
 
 def choose(modules: Iterable[Any]) -> Any:
@@ -18,15 +14,3 @@ def choose(modules: Iterable[Any]) -> Any:
 
 def enable(model: Any) -> None:
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-
-
-def line(model: Any, variables: Mapping[str, Any]) -> str:
-    """It names the model by its shortest path. One that no variable holds is called `model`."""
-    path = min(_paths(model, variables), key=lambda each: each.count("."), default="model")
-    return re.sub(r"\.(\d+)", r"[\1]", path) + ".gradient_checkpointing_enable()"
-
-
-def _paths(model: Any, variables: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in variables.items():
-        if not name.startswith("_") and introspect.is_subclass(type(value), (torch.nn.Module,)):
-            yield from (path for path, each in value.named_modules(prefix=name) if each is model)

@@ -8,8 +8,9 @@ from typing import Any
 from ...capabilities.replaying import IsUsers, StackFrame, Step
 from . import trainers
 from .loops import Loop
+from .names import is_a
 from .specs import torch
-from .steps import Given, is_a
+from .steps import Given
 
 _SECONDS = 1.0  # a late hint costs less than a refusal for a model with many layers
 

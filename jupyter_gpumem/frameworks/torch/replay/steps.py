@@ -13,6 +13,7 @@ from ....core.blueprint import Shared
 from ....core.stand_ins import Absent, CannotReplayError
 from ...capabilities.replaying import Change, IsUsers, Step, Trial
 from . import checkpointing, specs
+from .names import path_to
 from .specs import torch
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ class TorchStep(Step):
         return {
             "accumulation": "",
             "bf16": AUTOCAST,
-            "checkpointing": checkpointing.line(model, variables),
+            "checkpointing": f"{path_to(model, variables)}.gradient_checkpointing_enable()",
             "sequence": f"max_length={self.tokens // 2}",
             "optimizer": "fused=True",
         }
@@ -126,12 +127,6 @@ class TorchStep(Step):
 
     def accumulating(self, batch: int, steps: int) -> str:
         return f"step() and zero_grad() after every {steps} batches"
-
-
-def is_a(value: object, package: str, name: str) -> bool:
-    """Without importing the package."""
-    bases = introspect.ancestors(type(value))
-    return any(b.__name__ == name and package in introspect.package(b) for b in bases)
 
 
 def unwrapped(optimizer: Any) -> Any:

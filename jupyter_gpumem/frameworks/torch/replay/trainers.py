@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import itertools
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +13,15 @@ from ....core import quarantine
 from ....core.stand_ins import CannotReplayError, Silent
 from ...capabilities.replaying import Change, IsUsers, Prerequisite, StackFrame
 from . import checkpointing, specs
+from .names import is_a, path_to
 from .specs import torch
-from .steps import TorchStep, is_a, unwrapped
+from .steps import TorchStep, unwrapped
 
 if TYPE_CHECKING:
     from .runs import Run
 
 _SAMPLES = 512  # how many a look at the data set reads
 _LIGHTNING_STEPS = ("validation_step", "test_step", "predict_step")
-# accelerate keeps the precision of a model's first run.
-_PREPARE_AGAIN = Prerequisite(
-    "trainer.model._is_accelerate_prepared = False", "accelerate ignores that setting"
-)
 
 
 def largest_batch(batches: Iterable[Any], size: int) -> Any:
@@ -55,7 +53,7 @@ class Trainer(TorchStep):
         self.trains, self._accumulates = trains, args.gradient_accumulation_steps
         self._precision = "fp16" if args.fp16 else "bf16" if args.bf16 else None
         is_prepared = getattr(trainer.model, "_is_accelerate_prepared", False)
-        self.prerequisites = {"bf16": _PREPARE_AGAIN} if is_prepared else {}
+        self._model = weakref.ref(trainer.model)
         is_wrapped = "_original_forward" in vars(trainer.model)
         self._is_mixed = is_wrapped or (trainer.accelerator.native_amp and not is_prepared)
         self._has = {"bf16": self._is_mixed, "checkpointing": args.gradient_checkpointing}
@@ -97,6 +95,13 @@ class Trainer(TorchStep):
         if self._precision:  # it may be asked for and ignored, also on a card without bfloat16
             found["bf16"] = codes["bf16"]
         return {change: code for change, code in found.items() if not self._has.get(change)}
+
+    def prerequisites(self, variables: Mapping[str, Any]) -> dict[Change, Prerequisite]:
+        """accelerate keeps the precision of a model's first run, which may be still to come."""
+        if (model := self._model()) is None:
+            return {}
+        line = f"{path_to(model, variables)}._is_accelerate_prepared = False"
+        return {"bf16": Prerequisite(line, "a model that has run keeps its precision")}
 
     def accumulating(self, batch: int, steps: int) -> str:
         return f"gradient_accumulation_steps={steps * self._accumulates}"
