@@ -66,7 +66,7 @@ def test_what_people_type_is_taken_or_corrected(machine, kernel):
         "stop 4711": "did you mean %gpumem kill 4711?",
         "stop strays": "did you mean %gpumem kill --strays?",
         "kill strays": "did you mean %gpumem kill --strays?",
-        "status": "plain %gpumem shows",
+        **dict.fromkeys(("status", "list", "info"), "plain %gpumem shows"),
         "free all": "did you mean %gpumem free --all?",
         "kill -9 4711": "did you mean %gpumem kill 4711?",
         "limit 8MB": "too small to hold anything",

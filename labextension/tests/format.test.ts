@@ -1,7 +1,15 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import sizes from '../../tests/unit/sizes.json';
-import { formatMark, formatBytes, formatDuration, formatState, fullness } from '../src/format';
+import {
+  formatMark,
+  formatBytes,
+  formatDuration,
+  formatState,
+  fullness,
+  remedyLabel,
+} from '../src/format';
+import type { Button } from '../src/types';
 import { device, holder } from './samples';
 
 void test('sizes read as they do in Python', () => {
@@ -33,4 +41,17 @@ void test('a mark says only what is notable, and never overstates a peak', () =>
   assert.equal(mark(500, 200, 900), '+200 MiB, peak 900 MiB');
   assert.equal(mark(500, 0, 900, false), 'peak at least 900 MiB');
   assert.equal(mark(300, -200, 500, false), '−200 MiB');
+});
+
+void test('a remedy’s button names what it acts on, and ends in an ellipsis if it asks first', () => {
+  const label = (command: Button['command'], body: Button['body'], loses = '') => {
+    const button = { command, holder: null, body, first: [] };
+    const remedy = { remedy: '', lines: [], comment: '', loses, button };
+    return remedyLabel(remedy, holder('a', { name: 'old.ipynb' }));
+  };
+  assert.equal(label('limit', { limit: '1947MB' }), 'Raise the limit to 1947MB');
+  assert.equal(label('park', { names: ['val', 'test'] }), 'Park val and 1 more');
+  assert.equal(label('park', {}), 'Park old.ipynb');
+  assert.equal(label('free', { names: ['val'] }, 'val'), 'Release val…');
+  assert.equal(label('stop', {}), 'Stop old.ipynb…');
 });

@@ -55,16 +55,19 @@ def test_a_row_under_the_pointer_shows_the_gpu_memory_that_it_has_taken_since(ma
     expect(lab.sidebar.amount("a.ipynb")).to_have_text("1.0 GiB")
 
 
-def test_the_keyboard_follows_a_row_onto_a_gpu(machine, start_lab):
+def test_the_keyboard_and_open_details_follow_a_row_onto_a_gpu(machine, start_lab):
     lab = start_lab(machine)
     kernel = lab.server.open("a.ipynb")
     lab.visit()
     lab.show_sidebar()
     more = lab.sidebar.button("More", "a.ipynb")
+    details = lab.sidebar.button("Details", "a.ipynb")
+    details.press("Enter")
     more.focus()
     kernel.run(CUDA + "a = take(724)")
     expect(lab.sidebar.button("Free", "a.ipynb")).to_be_visible()
     expect(more).to_be_focused()
+    expect(details).to_have_attribute("aria-expanded", "true")
 
 
 def test_a_menu_a_typed_limit_and_a_dialog_outlive_their_rows_move(machine, start_lab):
@@ -187,6 +190,11 @@ def test_the_keyboard_keeps_its_place(machine, start_lab):
     expect(view.row("a.ipynb")).to_contain_text("limit 1075")
     view.choose("Limit…", "a.ipynb")
     expect(view.root.get_by_role("textbox")).to_have_value(re.compile("^1075 ?Mi?B$"))
+    view.root.get_by_role("textbox").fill("2GB")
+    view.root.get_by_role("button", name="Cancel").press("Enter")
+    expect(view.root.get_by_role("textbox")).to_have_count(0)
+    assert lab.server.holder("a.ipynb")["limit"].startswith("1075")
+    view.choose("Limit…", "a.ipynb")
     keys.press("Escape")
 
     for key in ("Enter", "ArrowDown", "Enter"):

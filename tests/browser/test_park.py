@@ -80,6 +80,25 @@ def test_each_gpus_row_shows_what_is_parked_from_it(make_machine, start_lab, pyt
     lab.screenshot("park-two-gpus")
 
 
+def test_a_row_that_is_partly_parked_says_so_and_can_park_the_rest(machine, start_lab, python_with):
+    add_kernelspec(machine, "torch", python_with("torch"))
+    lab = start_lab(machine)
+    cell = (
+        f"{PRELUDES['torch']}a, b = gpu(300), gpu(2000)\n%load_ext jupyter_gpumem\n%gpumem park a"
+    )
+    write_notebook(lab.server, "some.ipynb", cell, kernel="torch")
+    lab.visit()
+    lab.show_sidebar()
+    lab.open("some.ipynb")
+    lab.run(0)
+    summary = lab.sidebar.row("some.ipynb").locator(".gpumem-summary")
+    expect(summary).to_have_text("2.0 GiB in use · 300 MiB parked")
+    lab.screenshot("park-some")
+    lab.sidebar.choose("Park the rest", "some.ipynb")
+    expect(summary).to_have_text("parked, 2.2 GiB in RAM")
+    assert machine.held(*lab.server.holder("some.ipynb")["pids"]) == CONTEXT
+
+
 TRAINING = """
 net = nn.Linear(4096, 4096).cuda(); opt = torch.optim.SGD(net.parameters()); batch = gpu(6000)
 while not os.path.exists("finish"):

@@ -27,7 +27,8 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
   };
   const idle = holder.idle_park_seconds;
   const parked = holder.parked_bytes > 0;
-  const hasTensors = !!holder.devices[device?.uuid ?? '']?.allocated;
+  const canPark = !!holder.devices[device?.uuid ?? '']?.allocated && holder.state !== 'working';
+  const park = () => actions.park(holder, 'park');
   const common = [
     ...offer(
       'free',
@@ -35,12 +36,7 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
       () => actions.free(holder),
       hasGpus && (!!device || holder.bytes === null),
     ),
-    ...offer(
-      'park',
-      'Park',
-      () => actions.park(holder, 'park'),
-      hasTensors && !parked && holder.state !== 'working',
-    ),
+    ...offer('park', 'Park', park, canPark && !parked),
     ...offer('unpark', 'Unpark', () => actions.park(holder, 'unpark'), parked),
     ...offer('stop', 'Stop', () => actions.end(holder, 'stop')),
   ];
@@ -50,6 +46,7 @@ export function RowButtons({ row: { holder, gone }, device, onLimit }: ButtonsPr
       offer(command.name, command.label, () => actions.choose(holder, command)),
     ),
     ...offer('restart', 'Restart…', () => actions.end(holder, 'restart')),
+    ...offer('park', 'Park the rest', park, canPark && parked),
     ...offer(
       'park',
       `Park when idle for ${idle ? formatDuration(idle) : IDLE}`,

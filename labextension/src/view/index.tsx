@@ -5,7 +5,7 @@ import { useContext, useLayoutEffect, useRef, useState } from 'preact/hooks';
 import type { Failure } from '../backend';
 import { count, formatDuration } from '../format';
 import { changesSection, holdStill, type Layout, layOut } from './layout';
-import { Button, Outcome, type Services, ServicesContext } from './parts';
+import { Button, OpenedContext, Outcome, type Services, ServicesContext } from './parts';
 import { SectionView } from './section';
 
 const FAILURES: Record<Failure, [string, string]> = {
@@ -23,7 +23,9 @@ const FAILURES: Record<Failure, [string, string]> = {
 export function mount(element: HTMLElement, services: Services): () => void {
   render(
     <ServicesContext.Provider value={services}>
-      <View />
+      <OpenedContext.Provider value={new Set<string>()}>
+        <View />
+      </OpenedContext.Provider>
     </ServicesContext.Provider>,
     element,
   );

@@ -11,6 +11,8 @@ export interface Services {
 }
 
 export const ServicesContext = createContext(null as unknown as Services);
+/** The holders whose details are open in a view. A row that moves to a GPU is built anew. */
+export const OpenedContext = createContext(null as unknown as Set<string>);
 
 interface ButtonProps {
   label?: string;

@@ -7,11 +7,14 @@ import { LeakNotice } from './cells';
 import { paintOf, UseBar } from './charts';
 import { Details } from './details';
 import type { Row } from './layout';
-import { Button, Outcome, sentence, ServicesContext } from './parts';
+import { Button, OpenedContext, Outcome, sentence, ServicesContext } from './parts';
 import { Causes, RerunButton } from './why';
 
 function summary(holder: Holder, use: Use | undefined): string {
   const parked = use?.parked ?? holder.parked_bytes;
+  if (parked && use?.allocated) {
+    return `${formatBytes(use.allocated)} in use · ${formatBytes(parked)} parked`;
+  }
   if (parked) return `parked, ${formatBytes(parked)} in RAM`;
   if (use && use.allocated !== null) {
     const cached = use.cached === null ? '' : ` · ${formatBytes(use.cached)} cached`;
@@ -34,7 +37,8 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
   const { store, host } = useContext(ServicesContext);
   const { holder, gone } = row;
   const { name, path } = holder;
-  const [expanded, setExpanded] = useState(false);
+  const opened = useContext(OpenedContext);
+  const [expanded, setExpanded] = useState(opened.has(holder.id));
   const [editing, setEditing] = useState(false);
   const element = useRef<HTMLLIElement>(null);
   const use = holder.devices[device?.uuid ?? ''];
@@ -59,6 +63,10 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
     use?.source === 'framework' && 'The framework’s own figure, without the context.',
   ].filter(Boolean);
 
+  const toggleDetails = (): void => {
+    opened[expanded ? 'delete' : 'add'](holder.id);
+    setExpanded(!expanded);
+  };
   const closeEditor = (): void => {
     setEditing(false);
     element.current?.querySelector<HTMLElement>('[aria-haspopup]')?.focus();
@@ -79,7 +87,7 @@ export function HolderRow({ row, device }: { row: Row; device: Device | null }):
             class="gpumem-caret"
             aria-label={`Details: ${name}`}
             aria-expanded={expanded}
-            onClick={() => setExpanded(!expanded)}
+            onClick={toggleDetails}
           />
           {path && host.open ? (
             <button
