@@ -44,6 +44,7 @@ CauseCode = Literal[
     "too-large",
     "accumulating",
     "data",
+    "earlier-lines",
     "earlier-error",
     "variables",
     "library",
@@ -209,13 +210,13 @@ class Entry(TypedDict):
 
 
 class Finding(TypedDict):
-    """Results that pile up in the failed call, or a whole data set."""
+    """Results that pile up in the failed call, a whole data set, or what earlier lines left."""
 
     code: CauseCode
     bytes: int
     summary: str
     advice: str
-    is_passing: bool  # it is one pass's, and so shrinks with the batch
+    is_passing: bool  # a smaller batch can help too
 
 
 class Call(TypedDict):

@@ -16,7 +16,7 @@ type Body = object | null;
 
 const WORKING: Answer = { status: 'working', message: 'Working…' };
 /** After the remedy for these, the user still has a line to change. */
-const IN_THE_CALL = ['too-large', 'accumulating', 'data'];
+const IN_THE_CALL = ['too-large', 'accumulating', 'data', 'earlier-lines'];
 const PATIENCE_MS = 1500;
 
 function refused(message: string): Answer {

@@ -10,6 +10,7 @@ from tests.machine.scenes import Place
 from tests.support import MIB, wait_for
 
 WHY = "__import__('dataclasses').asdict(__import__('jupyter_gpumem').why())"
+EDIT = r"line (\d+) does not use\. Put (.*) before that line"
 NAMES = "[name for name in globals() if not name.startswith('_')]"
 
 
@@ -33,7 +34,7 @@ class Notebook:
 def follow(cause, mine, neighbour, jobs):
     """Do what the first cause's remedy says, which its message must quote."""
     lines = [line.partition("  #")[0] for line in cause["remedy"].splitlines() if line[0] != "#"]
-    assert re.findall("`(.*?)`", cause["message"]) == lines
+    assert re.findall("`(.*?)`", re.sub(EDIT, "", cause["message"])) == lines
     if "in the restart" not in cause["loses"]:
         for job in jobs if any(line.startswith("%gpumem wait") for line in lines) else ():
             job.kill()  # it comes to its end
@@ -45,6 +46,16 @@ def follow(cause, mine, neighbour, jobs):
     if "Then restart this kernel" in cause["message"]:
         mine.restart()
     return lines
+
+
+def edited(cell, message):
+    """The cell with the lines that the hint says to put into it."""
+    lines = cell.lstrip("\n").splitlines()
+    for number, quoted in re.findall(EDIT, message):
+        index = int(number) - 1
+        indent = re.match(" *", lines[index])[0]
+        lines[index:index] = (indent + line for line in re.findall("`(.*?)`", quoted))
+    return "\n".join(lines)
 
 
 def check_why(case, mine):
@@ -109,7 +120,7 @@ def judge(case, make_machine, start_kernel, python_with):
     advised = re.search(r"about ([\d,]+) in place of", hint[0])
     retry = re.sub(r"{batch:(\d+)}", lambda own: (advised or own)[1].replace(",", ""), case.retry)
     retry = retry.replace("{remedy}", "; ".join(commands[:1]))
-    assert "out of memory" not in mine.kernel.run(retry or last).text
+    assert "out of memory" not in mine.kernel.run(retry or edited(last, hint[0])).text
     assert mine.kernel.value(f"bool({case.keeps})")
     if neighbour and not re.search("%gpumem kill", hint[0]):
         assert machine.held(neighbour.kernel.pid)

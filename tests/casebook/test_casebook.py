@@ -8,6 +8,7 @@ from tests.casebook import (
     neighbours,
     pools,
     reports,
+    stages,
     torch_memory,
     trainers,
     validation_reports,
@@ -16,7 +17,7 @@ from tests.casebook.judge import judge
 
 pytestmark = pytest.mark.frameworks
 BOOKS = torch_memory, trainers, neighbours, pools, kinds, reports, more_reports, validation_reports
-CASES = [case for book in BOOKS for case in book.CASES]
+CASES = [case for book in (*BOOKS, stages) for case in book.CASES]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -47,6 +47,23 @@ def test_torchscript_gets_a_hint(gpu, start_kernel, python_with):
     assert notebook.value("__import__('sys').last_type is RuntimeError")
 
 
+# The simulator's libraries allocate nothing, so these are raised by hand.
+LIBRARY_ERRORS = (
+    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    "cuFFT error: CUFFT_ALLOC_FAILED",
+    "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'",
+    "Triton Error [CUDA]: out of memory",
+)
+
+
+def test_the_errors_of_cudas_libraries_get_a_hint(gpu, start_kernel, python_with):
+    notebook = Notebook.start(gpu, start_kernel, python_with)
+    notebook.run("kept = take(15)")
+    for text in LIBRARY_ERRORS:
+        assert "`%gpumem park kept`" in hint(notebook, f"raise RuntimeError({text!r})"), text
+
+
 BATCH_FINDER = """
 from accelerate.utils import find_executable_batch_size
 @find_executable_batch_size(starting_batch_size=2)

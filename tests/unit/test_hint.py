@@ -16,7 +16,7 @@ def hint(notebook, code):
 
 
 def test_a_call_that_does_not_fit_and_its_traceback(notebook):
-    notebook.run("def fit():\n    first = take(5120)\n    take(5120)")
+    notebook.run("def fit():\n    first = take(5120)\n    return first, take(5120)")
     figures, [command] = hint(notebook, "fit()")
     assert (figures[-1], gm.why().causes[0].code) == ("5.0 GiB", "too-large")
     assert notebook.freed_by(command) == 5120

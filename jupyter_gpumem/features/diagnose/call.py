@@ -89,6 +89,11 @@ class FailedCall:
         self._search.finish(self._search.walker.walk(root, [value], on_model=lambda _: stop))
         return root
 
+    def through_code(self, starts: list[object]) -> set[Key] | None:
+        """What they reach, also through the user's functions. None if time has run out."""
+        blocks = reach.through_code(self._search, starts, {}).blocks
+        return None if self._search.skipped else set(blocks)
+
     def _is_array(self, value: object) -> bool:
         return isinstance(self._search.walker.kind(type(value)), Framework)
 
@@ -112,7 +117,7 @@ class FailedCall:
                 if frame.loops and is_editable
                 else []
             )
-            held = {name: _own(self.walk(frame.scope[name])) for name in stale}
+            held = {name: owned(self.walk(frame.scope[name])) for name in stale}
             held = {
                 name: sizes
                 for name, sizes in held.items()
@@ -138,7 +143,7 @@ class FailedCall:
         ):
             return None
         root = self.walk(value, into_models=is_container)
-        sizes = _own(root)
+        sizes = owned(root)
         passes = max((own.graph_passes(array) for own, array in root.graphs[-1:]), default=0)
         if passes > 1:
             summary = f"{label} keeps the autograd graphs of {passes} passes, {{}}"
@@ -205,7 +210,7 @@ def whole(label: str, array: object, size: int) -> Finding:
     return finding("data", size, summary, _BY_BATCH)
 
 
-def _own(root: Root) -> dict[Key, int]:
+def owned(root: Root) -> dict[Key, int]:
     """A graph refers to its model's weights, and does not own them."""
     borrowed = root.in_graph - root.unowned
     return {key: b.bytes for key, b in root.blocks.items() if key not in borrowed and key[0] >= 0}

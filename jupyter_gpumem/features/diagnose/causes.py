@@ -49,7 +49,9 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
     if is_the_call and finding and released < finding["bytes"] / 4:
         del causes[1:]  # beside that, the other holders are not worth a line
     if plan and not is_the_call:
-        causes += [_of_call(shortfall, [])] if finding and finding["code"] == "data" else []
+        code = finding and finding["code"]
+        is_worth_a_line = code == "data" or (code == "earlier-lines" and cost > Cost.NOTHING)
+        causes += [_of_call(shortfall, [])] if is_worth_a_line else []
         causes += _second_choice(plan, shortfall, neighbours)
     if gpu and (move := outside.other_gpu(shortfall, gpu)):
         is_dearer = plan and plan[0].helps == "gpu" and cost > min(move.cost, Cost.NEIGHBOUR)

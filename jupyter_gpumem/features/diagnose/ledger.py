@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
+from collections.abc import Collection
 from typing import Any
 
 from ...core import remedies
@@ -14,8 +15,9 @@ from ...core.sizes import MIB
 from ...frameworks.base import Framework
 from ...memory import paths
 from ...memory.holdings import Holding, Holdings
-from ...memory.walk import LEAF, MODEL, OBJECT_ARRAY
+from ...memory.walk import LEAF, MODEL, OBJECT_ARRAY, Key
 from ..park import reach
+from . import stages
 from .call import FailedCall, Pile, finding, shape_of, whole
 
 _MODEL: tuple[Role, ...] = ("weights", "gradients", "optimizer")
@@ -84,7 +86,8 @@ class Ledger:
         call, passed = self._call, self._call.passed
         pile = self._pile(grown)
         piled = pile.keys if pile else set()
-        made, model, cleanup = collections.Counter[object](), collections.Counter[Any](), []
+        made, model = collections.Counter[object](), collections.Counter[Any]()
+        left: dict[str, list[Step]] = {}  # by variable: what releases the failed run's value
         for holding in self.here:
             rest = {key: block for key, block in holding.blocks.items() if key not in piled}
             size = sum(block.bytes for block in rest.values())
@@ -96,7 +99,7 @@ class Ledger:
                 model[holding.role] += holding.bytes
             elif self._is_remade(holding) or size < holding.bytes / 2:
                 made[holding.role] += size
-                cleanup += self._cleanup(holding)
+                left.setdefault(holding.root.name, []).extend(self._cleanup(holding))
             elif size >= MIB and len(self.entries) < _MOST_ENTRIES:
                 self._add(holding)
         model.update({role: made.pop(role, 0) + passed.missing.get(role, 0) for role in _MODEL})
@@ -106,8 +109,9 @@ class Ledger:
         if vanished > held + asked and not found and not is_in_the_loss:
             found = call.comprehension(vanished)
         held += 0 if found and not pile else vanished
-        found = found or call.copied(requested) or self._data_set(held)
-        kept = self._keepsakes(pile)
+        found = found or call.copied(requested) or self._earlier_lines(left, asked, vanished)
+        found = found or self._data_set(held)
+        kept, cleanup = self._keepsakes(pile), [each for steps in left.values() for each in steps]
         if kept or sum(holding.bytes for holding in self.own) >= MIB:
             cleanup.insert(0, step(remedies.KEEP if kept else ""))
         cleanup += (each for name, value in kept.items() for each in self._move(name, value))
@@ -140,7 +144,7 @@ class Ledger:
     def _pile(self, grown: int) -> Pile | None:
         """The largest, if it holds more than the rest of the call has made."""
         call, piles = self._call, list(self._call.piles())
-        made = [h for h in self.here if h in self.own or self._is_remade(h)]
+        made = self._made()
         unexplained = grown - sum(holding.bytes for holding in made)
         for holding in [h for h in self.here if h not in made and h.root.kind == "variable"][:5]:
             root, has_grown = holding.root, holding.bytes < 2 * unexplained
@@ -159,18 +163,40 @@ class Ledger:
         largest = max((each.finding["bytes"] for each in piles), default=0)
         piles = [each for each in piles if each.finding["bytes"] > 0.9 * largest]
         pile = max(piles, key=lambda each: len(each.path), default=None)  # a list, not its owner
-        if pile is None:
-            return None
-        blocks = (block for h in made for key, block in h.blocks.items() if key not in pile.keys)
-        rest = sum(block.bytes for block in blocks if block.role not in _MODEL)
-        is_large = pile.finding["bytes"] > max(rest, sum(h.bytes for h in self.here) / 8)
+        is_large = pile and pile.finding["bytes"] > max(self._beside(pile.keys), self._least())
         return pile if is_large else None
+
+    def _made(self) -> list[Holding]:
+        return [h for h in self.here if h in self.own or self._is_remade(h)]
+
+    def _beside(self, keys: Collection[Key]) -> int:
+        """What the call has made beside these blocks and its model."""
+        blocks = (block for h in self._made() for key, block in h.blocks.items() if key not in keys)
+        return sum(block.bytes for block in blocks if block.role not in _MODEL)
+
+    def _least(self) -> float:
+        """That a part of the call must hold to be its cause."""
+        return sum(holding.bytes for holding in self.here) / 8
+
+    def _earlier_lines(
+        self, left: dict[str, list[Step]], asked: int, vanished: int
+    ) -> Finding | None:
+        """If they hold more than the failed lines do, and as much as those still needed."""
+        sizes = {key: block.bytes for each in self._made() for key, block in each.blocks.items()}
+        if (stage := stages.largest(self._call, sizes)) is None:
+            return None
+        own = self._beside(stage.sizes) + vanished
+        if stage.bytes < max(own, self._least(), asked + _rest(self._call, own, asked, own)):
+            return None
+        names = stage.names if stage.frame.is_cell else ()
+        return stage.finding([each for name in names for each in left.get(name, ())])
 
     def _data_set(self, held: int) -> Finding | None:
         """One array that this cell has put on the GPU, with more rows than the model is given."""
         for holding in filter(self._is_remade, self.here):
             root, batch = holding.root, self._call.batch
-            if batch and holding.bytes > held / 2 and (shape_of(root.value) or (0,))[0] > batch:
+            is_large = holding.bytes > held / 2 and not root.graphs  # with one, it is a result
+            if batch and is_large and (shape_of(root.value) or (0,))[0] > batch:
                 return whole(root.path, root.value, holding.bytes)
         return None
 

@@ -8,11 +8,13 @@ import inspect
 import linecache
 import tokenize
 import types
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..park.reach import path_of, used_by
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
 
@@ -24,6 +26,12 @@ class Loops(NamedTuple):
     in_comprehension: bool
     on_line: set[str]  # the paths that the line reads
     made: set[str]  # the names that earlier statements of a cell, or this compound one, have bound
+    # The failed lines are the outermost loop, or without one the statement.
+    start: int
+    first_line: str
+    needed: set[str]  # the names that they read and do not bind
+    earlier: set[str]  # those that only the lines before them bind
+    later: set[str]  # those that the lines after them read
 
 
 def around(code: types.CodeType, line: int) -> Loops:
@@ -34,7 +42,13 @@ def around(code: types.CodeType, line: int) -> Loops:
     statement = [node for node in enclosing if isinstance(node, ast.stmt)][-1:]
     is_shared = sum(map(_is_simple, (n for n in enclosing if isinstance(n, ast.stmt)))) > 1
     done = [s for s in tree.body if s.lineno <= line and not (s in statement and _is_simple(s))]
-    names = (node for each in done for node in ast.walk(each) if isinstance(node, ast.Name))
+    failed = [*(each for each in enclosing if isinstance(each, _LOOPS)), *statement][:1]
+    start, end = (failed[0].lineno, failed[0].end_lineno or line) if failed else (0, 0)
+    scope = [tree, *(each for each in enclosing if isinstance(each, _FUNCTIONS))][-1]
+    bound = list(_bound(getattr(scope, "body", [])))
+    inside = {node.id for node in bound if start <= node.lineno <= end}
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    read = [node for node in names if isinstance(node.ctx, ast.Load)]
     return Loops(
         added_to=set(filter(None, map(_added_to, nodes))),
         assigned={node.id for node in stores},
@@ -42,8 +56,23 @@ def around(code: types.CodeType, line: int) -> Loops:
         one_step=_one_step(tree, enclosing),
         in_comprehension=any(isinstance(node, _COMPREHENSIONS) for node in enclosing),
         on_line={path for each in statement for path in used_by(ast.unparse(each))},
-        made={node.id for node in names if isinstance(node.ctx, ast.Store)},
+        made={node.id for node in _bound(done)},
+        start=start,
+        first_line=linecache.getline(code.co_filename, start),
+        needed={node.id for node in read if start <= node.lineno <= end} - inside,
+        earlier={node.id for node in bound if node.lineno < start} - inside,
+        later={node.id for node in read if node.lineno > end},
     )
+
+
+def _bound(statements: Iterable[ast.AST]) -> Iterator[ast.Name]:
+    """Without the locals of the functions, classes and comprehensions that they define."""
+    pending = list(statements)
+    for node in pending:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node
+        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef, *_COMPREHENSIONS)):
+            pending += ast.iter_child_nodes(node)
 
 
 def _names(node: ast.AST, context: type) -> set[str]:
