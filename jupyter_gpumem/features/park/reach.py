@@ -105,16 +105,24 @@ def _used_first(source: str) -> set[str]:
     except (SyntaxError, ValueError, RecursionError):
         return used_by(source)
     used, replaced = set[str](), set[str]()
-    for statement in statements:
-        used |= {
-            path
-            for path in _used_in(ast.Module([statement], []))
-            if paths.head(path) not in replaced
-        }
-        targets = statement.targets if isinstance(statement, ast.Assign) else []
+    for part in _in_order(statements):
+        used |= {path for path in _used_in(ast.Expr(part)) if paths.head(path) not in replaced}
+        is_target = isinstance(getattr(part, "ctx", None), ast.Store)
+        targets = part.targets if isinstance(part, ast.Assign) else [part] * is_target
         names = (node for target in targets for node in ast.walk(target))
         replaced |= {n.id for n in names if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
     return used
+
+
+def _in_order(statements: list[ast.stmt]) -> Iterator[Any]:
+    """With `for` and `with` taken apart, since a loop's first pass runs like plain lines."""
+    for each in statements:
+        if isinstance(each, ast.For) and not each.orelse:
+            yield from (each.iter, each.target, *_in_order(each.body))
+        elif isinstance(each, ast.With):
+            yield from (*each.items, *_in_order(each.body))
+        else:
+            yield each
 
 
 def replaced_by(shell: Any, text: str) -> set[str]:
