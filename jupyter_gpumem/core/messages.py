@@ -225,6 +225,8 @@ class Call(TypedDict):
     requested: int | None
     step: int  # its activations and temporaries so far
     rest: int  # an estimate of what it would have needed after the request
+    earlier: int  # what its earlier lines have left for nothing, and would make again
+    earlier_names: list[str]  # the variables that hold it, without a function's locals
     model: dict[Role, int]  # what it needs at any batch
     missing: int  # of that, what is not yet on the GPU
     shape: list[int]  # of the model's input, if there is one

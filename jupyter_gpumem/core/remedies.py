@@ -87,7 +87,8 @@ def make(*lines: str, comment: str = "", loses: str = "", button: Button | None 
 
 def typed(remedy: Remedy) -> str:
     """A remedy within a sentence, with what it loses."""
-    loses = f", which loses {remedy['loses']}" if remedy["loses"] else ""
+    verb = "which loses" if len(remedy["lines"]) == 1 else "which together lose"
+    loses = f", {verb} {remedy['loses']}" if remedy["loses"] else ""
     return ", then ".join(f"`{line}`" for line in remedy["lines"]) + loses
 
 

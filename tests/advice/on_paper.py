@@ -100,6 +100,8 @@ class World:
             "requested": size,
             "step": made["step"],
             "rest": int(guess),
+            "earlier": 0,
+            "earlier_names": [],
             "model": model,
             "missing": trains * (3 * self.weights - made["gradients"] - made["optimizer"]),
             "shape": [self.batch, 1024] * (has_model and role == "step"),

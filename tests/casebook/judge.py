@@ -52,7 +52,7 @@ def edited(cell, message):
     """The cell with the lines that the hint says to put into it."""
     lines = cell.lstrip("\n").splitlines()
     for number, quoted in re.findall(EDIT, message):
-        index = int(number) - 1
+        index = int(number) - 1 + lines[0].startswith("%%")
         indent = re.match(" *", lines[index])[0]
         lines[index:index] = (indent + line for line in re.findall("`(.*?)`", quoted))
     return "\n".join(lines)

@@ -25,10 +25,26 @@ run()
 MAIN = """
 def main():
     features = gpu(6500)
-    {}
     model = mlp(8, 1024)
     for _ in range(2): model(torch.empty(40_000, 1024, device="cuda")).sum().backward()
 main()
+"""
+CLOSURE = """
+def main():
+    features = gpu(6500){}; size = lambda: len(features)
+    model = mlp(8, 1024)
+    for _ in range(2): model(torch.empty(40_000, 1024, device="cuda")).sum().backward()
+    return size()
+main()
+"""
+RETURNED = """
+def main():
+    first = mlp(6, 8192); adam = torch.optim.Adam(first.parameters(), foreach=False)
+    first(torch.empty(8, 8192, device="cuda")).sum().backward(); adam.step(){}
+    model = mlp(8, 1024)
+    for _ in range(2): model(torch.empty(50_000, 1024, device="cuda")).sum().backward()
+    return first, model
+main();
 """
 
 CASES = [
@@ -60,10 +76,45 @@ CASES = [
     ),
     Case(
         name="an-array-from-earlier-in-a-function",
-        cells=MAIN.format("pass"),
+        cells=MAIN,
         cause="earlier-lines",
-        says=("features, from earlier in main()", "line 5", "delete it"),
-        retry=MAIN.format("del features"),
+        says=("features, from earlier in main()", "Put `del features` before"),
+    ),
+    Case(
+        name="a-first-model-that-its-function-returns",
+        cells=RETURNED.format(""),
+        cause="earlier-lines",
+        says=("Put `del adam` before", "move first to RAM"),
+        retry=RETURNED.format("; del adam; first.cpu()"),
+    ),
+    Case(
+        name="an-array-that-a-closure-reads-is-not-deleted",
+        cells=CLOSURE.format(""),
+        cause="earlier-lines",
+        says=("move features, size to RAM",),
+        never=("del ",),
+        retry=CLOSURE.format(".cpu()"),
+    ),
+    Case(
+        name="a-teacher-under-the-time-magic",
+        cells=f"%%time{TEACHER}{TRAIN}",
+        cause="earlier-lines",
+        says=("Put `%gpumem park teacher` before that line (for _ in range(2):).",),
+    ),
+    Case(
+        name="the-layers-of-a-second-model-are-no-results",
+        cells="def stack(n): return [nn.Linear(8192, 8192, device='cuda') for _ in range(n)]\n"
+        "# %%\none = stack(20)\ntwo = stack(14)",
+        cause="earlier-lines",
+        says=("%gpumem park one",),
+    ),
+    Case(
+        name="a-table-before-the-weights-in-jax",
+        framework="jax",
+        mib=4096,
+        cells="table = gpu(1800)\nweights = gpu(1400)",
+        cause="earlier-lines",
+        says=("table = jax.device_get(table)",),
     ),
     Case(
         name="an-earlier-array-that-would-not-make-the-room",

@@ -70,6 +70,20 @@ def test_after_the_traceback_and_its_local_model_have_gone(kernel):
     kernel.run(f"train({int(answer['batch'] * 1.25)})", fails=True)
 
 
+@pytest.mark.parametrize("where", ["cell", "function"])
+def test_it_leaves_room_for_what_the_earlier_lines_make_again(kernel, where):
+    code = f"probe = torch.empty(2000 << 18, device='cuda')\n{MLP}\n{TRAIN.format('rows')}"
+    if where == "function":
+        kernel.run("def train(rows):\n    " + code.replace("\n", "\n    "))
+        code = "train(rows)"
+    kernel.run(f"rows = 3000\n{code}", fails=True)
+    kernel.run("%gpumem free" + "\n%gpumem park probe x model" * (where == "cell"))
+    answer = fit(kernel)
+    assert any("leaves room for 2.0 GiB" in note for note in answer["notes"])
+    assert "gpumem" not in kernel.run(f"rows = {answer['batch']}\n{code}").text
+    kernel.run(f"rows = {int(answer['batch'] * 1.25)}\n{code}", fails=True)
+
+
 def test_before_any_run_with_the_model_anywhere_and_within_the_room(machine, kernel):
     given = (
         "net, (torch.zeros(8, 128, 1024),) * 2, torch.optim.Adam(net.parameters()), nn.MSELoss()"
@@ -143,6 +157,10 @@ def test_the_line_before_an_option_uses_the_names_that_the_user_has(kernel):
     assert first() == ["net._is_accelerate_prepared = False"]
     kernel.run("del net")
     assert first() == ["tuner.model._is_accelerate_prepared = False"]
+    kernel.run("model = tuner.model; tuners = [make(64, text)]; del model, tuner")
+    answer = fit(kernel, "tuners[0]")
+    assert not any(each["first"] for each in answer["options"])
+    assert any("Make the model anew" in note for note in answer["notes"])
 
 
 def test_the_options_take_effect_on_the_model_of_a_trainer_that_failed(kernel):
@@ -203,7 +221,7 @@ def test_checkpointing_names_the_part_that_has_it_and_needs_training_mode(kernel
     assert checkpointing() == []
     kernel.run("net.train(); gm.free();")
     (option,) = checkpointing()
-    assert option["remedy"].startswith("net.parts[0].gradient_checkpointing_enable()")
+    assert re.match(r"net\.parts\[0]\.\w+_checkpointing_enable\(\)", option["remedy"])
     kernel.run(f"{option['remedy']}\nmake().fit(net, batches({option['batch']}, ids))")
 
 

@@ -29,7 +29,7 @@ def test_the_hint_comes_however_the_error_is_shown(gpu, start_kernel, python_wit
     with notebook.giving_back(15):
         notebook.run("%gpumem free")
 
-    again = f"nothing has changed since the last failure: {expected}"
+    again = f"it ran out in the same way as before: {expected}"
     assert hint(notebook, "try: train()\nexcept Exception as e: raise OSError from e") == again
     notebook.run("%gpumem free")
     (gpu.folder / "script.py").write_text("train()")

@@ -64,10 +64,11 @@ class FailedCall:
         self.reached, self.is_known = set(root.blocks), not search.skipped
         named = [(frame.function, frame.names) for frame in self.frames]
         self.passed = framework.read_pass(named, objects.values()) if framework else Pass()
+        timed = _timed(search.shell, cell)
         for depth, (frame, line) in enumerate(found[: self.passed.depth]):
             if self.frames[depth].scope:
                 self.frames[depth] = self.frames[depth]._replace(
-                    loops=loops.around(frame.f_code, line)
+                    loops=loops.around(frame.f_code, line, timed)
                 )
         made = {name for f in self.frames if f.is_cell and f.loops for name in f.loops.made}
         self.remade = made
@@ -167,15 +168,19 @@ class FailedCall:
     def comprehension(self, vanished: int) -> Finding | None:
         """Its unfinished list goes as the error unwinds, so only the figures show it."""
         inside = [f for f in self.frames if f.loops and f.loops.in_comprehension]
-        if not inside:
-            return None
-        summary = (
-            f"the comprehension in line {inside[0].line} has piled up {format_bytes(vanished)}"
-        )
+        built = (f.names.get("self") for f in self.frames if f.function == "__init__")
+        if not inside or any(self._search.walker.kind(type(each)) is MODEL for each in built):
+            return None  # a model's layers are no results
+        frame = inside[0]
+        where = f"line {frame.line}" + ("" if frame.is_cell else f" of {frame.function}()")
+        summary = f"the comprehension in {where} has piled up {format_bytes(vanished)}"
         return finding("accumulating", vanished, summary, _TO_RAM)
 
-    def copied(self, requested: int | None) -> Finding | None:
-        """A data set being built, or an array in RAM with the request's size that is no batch."""
+    def copied(self, requested: int | None, beside: float) -> Finding | None:
+        """A data set being built, or an array in RAM with the request's size that is no batch.
+
+        One that the user's line does not name must be larger than what the call holds `beside` it.
+        """
         if self.loader:
             summary = "a file is being loaded straight onto the GPU"
             return finding("data", requested or 0, summary, self.loader)
@@ -191,12 +196,19 @@ class FailedCall:
                 name = paths.head(path)
                 size = _host_bytes(frame.scope.get(name))
                 if size and (requested is None or 0.12 < requested / size < 8.2):  # by its type
-                    if frame.loops and name in frame.loops.assigned:
+                    is_a_batch = frame.loops and name in frame.loops.assigned
+                    if is_a_batch or (not is_users and (requested or size) <= beside):
                         return None
                     return whole(
                         name if is_users else "one array", frame.scope[name], requested or size
                     )
         return None
+
+
+def _timed(shell: Any, cell: str) -> str:
+    """The source under %%time, which keeps none for its frames."""
+    magic, _, body = cell.lstrip().partition("\n")
+    return str(shell.transform_cell(body)) if magic.split()[:1] == ["%%time"] else ""
 
 
 def finding(code: CauseCode, size: int, summary: str, advice: str) -> Finding:

@@ -42,7 +42,8 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
         is_doubtful = cost >= Cost.NEIGHBOUR and (finding or not shortfall.is_exact)
         is_the_call = not plan or bool(is_doubtful and released < shortfall.need / 2)
     causes = [_of_plan(plan, shortfall)] if plan else []
-    known = shortfall.need + sum(call["model"].values()) + (finding["bytes"] if finding else 0)
+    known = shortfall.need + sum(call["model"].values()) + call["earlier"]
+    known += finding["bytes"] if finding else 0
     if is_the_call and (plan or known >= min(shortfall.cap, shortfall.total) / 4):
         is_hopeless = shortfall.requested > shortfall.total  # so other room is beside the point
         causes.insert(0, _of_call(shortfall, [] if is_hopeless else costless(actions, shortfall)))
@@ -58,7 +59,7 @@ def diagnose(facts: Facts, gpus: Sequence[Gpu], neighbours: Neighbours) -> list[
         is_better = (is_dearer and not is_the_call) if plan else _is_crowded(shortfall)
         causes.insert(0 if move.bytes and is_better else 2, _of_plan([move], shortfall))
     if facts["repeated"] and causes and causes[0]["code"] != "too-large":
-        causes[0]["message"] = f"nothing has changed since the last failure: {causes[0]['message']}"
+        causes[0]["message"] = f"it ran out in the same way as before: {causes[0]['message']}"
     return causes
 
 
@@ -192,7 +193,7 @@ def _of_call(shortfall: Shortfall, costless_: list[Action]) -> Cause:
         shortfall, [step for a in costless_ if a.entry for step in a.entry["steps"]]
     )
     remedy = remedies.joined(parts, "then change the call")
-    first = f" First run {typed(remedy)}." if parts else ""
+    first = f" Before the retry, run {typed(remedy)}." if parts else ""
     if finding:
         return _cause(
             finding["code"], finding["bytes"], finding["summary"], finding["advice"] + first, remedy
@@ -204,11 +205,13 @@ def _of_call(shortfall: Shortfall, costless_: list[Action]) -> Cause:
 def _too_large(shortfall: Shortfall, released: int) -> tuple[str, str]:
     call, requested, batch = shortfall.call, shortfall.requested, shortfall.call["batch"]
     sizes = [f"{_ROLES[role]} {format_bytes(n)}" for role, n in call["model"].items() if n >= MIB]
+    if call["earlier"] > shortfall.total / 20:
+        sizes.append(f"{format_bytes(call['earlier'])} that earlier lines have left")
     model = " and ".join(filter(None, [", ".join(sizes[:-1]), *sizes[-1:]]))
     room = shortfall.room + call["step"] + released - call["missing"]  # for the step alone
     step = max(shortfall.need - call["missing"], 1)
     is_built = not (call["shape"] or call["has_graph"]) and sum(call["model"].values()) > 4 * step
-    if sizes and (
+    if max(call["model"].values(), default=0) >= MIB and (
         room <= 0
         or is_built
         or (call["trains"] and not call["shape"] and call["missing"] > call["step"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Collection
 from typing import Any
 
 from ...core import remedies
@@ -15,7 +14,7 @@ from ...core.sizes import MIB
 from ...frameworks.base import Framework
 from ...memory import paths
 from ...memory.holdings import Holding, Holdings
-from ...memory.walk import LEAF, MODEL, OBJECT_ARRAY, Key
+from ...memory.walk import LEAF, MODEL, OBJECT_ARRAY
 from ..park import reach
 from . import stages
 from .call import FailedCall, Pile, finding, shape_of, whole
@@ -86,10 +85,13 @@ class Ledger:
         call, passed = self._call, self._call.passed
         pile = self._pile(grown)
         piled = pile.keys if pile else set()
+        sizes = {k: b.bytes for h in self._made() for k, b in h.blocks.items() if k not in piled}
+        earlier = list(stages.find(call, sizes))
+        unused = {key for stage in earlier for keys in stage.unused.values() for key in keys}
         made, model = collections.Counter[object](), collections.Counter[Any]()
         left: dict[str, list[Step]] = {}  # by variable: what releases the failed run's value
         for holding in self.here:
-            rest = {key: block for key, block in holding.blocks.items() if key not in piled}
+            rest = {k: b for k, b in holding.blocks.items() if k not in piled and k not in unused}
             size = sum(block.bytes for block in rest.values())
             is_piled = pile and paths.head(pile.path) == holding.root.name
             if holding in self.own:
@@ -109,7 +111,11 @@ class Ledger:
         if vanished > held + asked and not found and not is_in_the_loss:
             found = call.comprehension(vanished)
         held += 0 if found and not pile else vanished
-        found = found or call.copied(requested) or self._earlier_lines(left, asked, vanished)
+        further = _rest(call, held, asked, sum(made.values()) + vanished)
+        stage = max(earlier, key=lambda each: each.bytes, default=None)
+        found = found or call.copied(requested, max(held / 2, stage.bytes if stage else 0))
+        if stage and not found and stage.bytes >= max(held, asked + further, self._least()):
+            found = stage.finding(left)
         found = found or self._data_set(held)
         kept, cleanup = self._keepsakes(pile), [each for steps in left.values() for each in steps]
         if kept or sum(holding.bytes for holding in self.own) >= MIB:
@@ -118,7 +124,9 @@ class Ledger:
         return Call(
             requested=requested,
             step=held,
-            rest=_rest(call, held, asked, sum(made.values()) + vanished),
+            rest=further,
+            earlier=sum(sizes[key] for key in unused),
+            earlier_names=[name for each in earlier if each.frame.is_cell for name in each.unused],
             model=dict(+model),
             missing=sum(passed.missing.values()),
             shape=list(passed.shape),
@@ -163,33 +171,18 @@ class Ledger:
         largest = max((each.finding["bytes"] for each in piles), default=0)
         piles = [each for each in piles if each.finding["bytes"] > 0.9 * largest]
         pile = max(piles, key=lambda each: len(each.path), default=None)  # a list, not its owner
-        is_large = pile and pile.finding["bytes"] > max(self._beside(pile.keys), self._least())
-        return pile if is_large else None
+        if pile is None:
+            return None
+        blocks = (block for h in made for key, block in h.blocks.items() if key not in pile.keys)
+        rest = sum(block.bytes for block in blocks if block.role not in _MODEL)
+        return pile if pile.finding["bytes"] > max(rest, self._least()) else None
 
     def _made(self) -> list[Holding]:
         return [h for h in self.here if h in self.own or self._is_remade(h)]
 
-    def _beside(self, keys: Collection[Key]) -> int:
-        """What the call has made beside these blocks and its model."""
-        blocks = (block for h in self._made() for key, block in h.blocks.items() if key not in keys)
-        return sum(block.bytes for block in blocks if block.role not in _MODEL)
-
     def _least(self) -> float:
         """That a part of the call must hold to be its cause."""
         return sum(holding.bytes for holding in self.here) / 8
-
-    def _earlier_lines(
-        self, left: dict[str, list[Step]], asked: int, vanished: int
-    ) -> Finding | None:
-        """If they hold more than the failed lines do, and as much as those still needed."""
-        sizes = {key: block.bytes for each in self._made() for key, block in each.blocks.items()}
-        if (stage := stages.largest(self._call, sizes)) is None:
-            return None
-        own = self._beside(stage.sizes) + vanished
-        if stage.bytes < max(own, self._least(), asked + _rest(self._call, own, asked, own)):
-            return None
-        names = stage.names if stage.frame.is_cell else ()
-        return stage.finding([each for name in names for each in left.get(name, ())])
 
     def _data_set(self, held: int) -> Finding | None:
         """One array that this cell has put on the GPU, with more rows than the model is given."""

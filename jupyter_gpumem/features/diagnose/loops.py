@@ -31,11 +31,14 @@ class Loops(NamedTuple):
     first_line: str
     needed: set[str]  # the names that they read and do not bind
     earlier: set[str]  # those that only the lines before them bind
-    later: set[str]  # those that the lines after them read
+    later: set[str]  # those that the lines after them read, or a function that those may call
 
 
-def around(code: types.CodeType, line: int) -> Loops:
-    tree = _parse(code)
+def around(code: types.CodeType, line: int, timed: str) -> Loops:
+    """`timed` is the source of what runs under %%time."""
+    is_timed = code.co_filename in ("<timed exec>", "<timed eval>")
+    lines = timed.splitlines(keepends=True) if is_timed else linecache.getlines(code.co_filename)
+    tree = _parse(code, lines)
     enclosing = [n for n in ast.walk(tree) if _spans(n, line)]
     nodes = [node for loop in enclosing if isinstance(loop, _LOOPS) for node in ast.walk(loop)]
     stores = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
@@ -49,6 +52,10 @@ def around(code: types.CodeType, line: int) -> Loops:
     inside = {node.id for node in bound if start <= node.lineno <= end}
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     read = [node for node in names if isinstance(node.ctx, ast.Load)]
+    inner = (
+        n for n in ast.walk(scope) if isinstance(n, (*_FUNCTIONS, ast.Lambda)) and n is not scope
+    )
+    in_closures = {name for each in inner for name in _names(each, ast.Load) - _own(each)}
     return Loops(
         added_to=set(filter(None, map(_added_to, nodes))),
         assigned={node.id for node in stores},
@@ -58,11 +65,16 @@ def around(code: types.CodeType, line: int) -> Loops:
         on_line={path for each in statement for path in used_by(ast.unparse(each))},
         made={node.id for node in _bound(done)},
         start=start,
-        first_line=linecache.getline(code.co_filename, start),
+        first_line="".join(lines[start - 1 : start]),
         needed={node.id for node in read if start <= node.lineno <= end} - inside,
         earlier={node.id for node in bound if node.lineno < start} - inside,
-        later={node.id for node in read if node.lineno > end},
+        later={node.id for node in read if node.lineno > end} | in_closures,
     )
+
+
+def _own(function: ast.AST) -> set[str]:
+    parameters = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
+    return parameters | _names(function, ast.Store)
 
 
 def _bound(statements: Iterable[ast.AST]) -> Iterator[ast.Name]:
@@ -126,9 +138,8 @@ def _added_to(node: ast.AST) -> str | None:
     return path_of(target, stored=True) if target else None
 
 
-def _parse(code: types.CodeType) -> ast.Module:
+def _parse(code: types.CodeType, lines: list[str]) -> ast.Module:
     """A whole cell, but only the one function of a library's file, which may be long."""
-    lines = linecache.getlines(code.co_filename)
     with contextlib.suppress(SyntaxError, ValueError, IndexError, tokenize.TokenError):
         if code.co_name.startswith("<"):
             return ast.parse("".join(lines))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ...core import remedies
@@ -20,15 +20,12 @@ _NOTABLE = 16 * MIB
 class Stage(NamedTuple):
     frame: Frame
     loops: Loops
-    names: list[str]  # the largest first
-    sizes: dict[Key, int]
+    unused: dict[str, set[Key]]  # by variable
+    names: list[str]  # those that share nothing with the failed lines, the largest first
+    bytes: int  # that those hold
 
-    @property
-    def bytes(self) -> int:
-        return sum(self.sizes.values())
-
-    def finding(self, steps: list[Step]) -> Finding:
-        """A rerun makes these values again, so the `steps` that release them go into the code."""
+    def finding(self, left: Mapping[str, list[Step]]) -> Finding:
+        """A rerun makes these values again, so what releases them goes into the code."""
         where = "this cell" if self.frame.is_cell else f"{self.frame.function}()"
         summary = (
             f"{format_bytes(self.bytes)} is held by {remedies.listed(self.names, most=3)}, "
@@ -36,35 +33,48 @@ class Stage(NamedTuple):
         )
         # IPython does not count a cell's leading blank lines, and an editor does.
         line = f"that line ({textwrap.shorten(self.loops.first_line, 32, placeholder=' …')})"
-        advice = f"Before {line}, move that to RAM, or delete it with del."
-        if steps and not (remedy := remedies.from_steps(steps))["loses"]:
-            advice = f"Put {remedies.typed(remedy)} before {line}."
+        lines, moved = self._edit(left)
+        code = " and ".join(f"`{each}`" for each in lines)
+        advice = f"Put {code} before {line}." if lines else ""
+        if moved:
+            start = " Also" if lines else f"Before {line},"
+            advice += f"{start} move {remedies.listed(moved)} to RAM, until it is needed again."
         return finding("earlier-lines", self.bytes, summary, advice) | {"is_passing": True}
 
+    def _edit(self, left: Mapping[str, list[Step]]) -> tuple[list[str], list[str]]:
+        """The lines that lose nothing, and the variables that have no such line."""
+        if not self.frame.is_cell:
+            dead = [name for name in self.names if name not in self.loops.later]
+            return [f"del {', '.join(dead)}"] * bool(dead), [n for n in self.names if n not in dead]
+        steps = [each for name in self.names for each in left.get(name, ())]
+        remedy = remedies.from_steps(steps)
+        return (remedy["lines"], []) if steps and not remedy["loses"] else ([], self.names)
 
-def largest(call: FailedCall, made: dict[Key, int]) -> Stage | None:
+
+def find(call: FailedCall, made: dict[Key, int]) -> Iterator[Stage]:
     """`made` has the blocks that a rerun would make again."""
-    return max(_stages(call, made), key=lambda each: each.bytes, default=None)
 
+    def size(keys: set[Key]) -> int:
+        return sum(made[key] for key in keys)
 
-def _stages(call: FailedCall, made: dict[Key, int]) -> Iterator[Stage]:
     for depth, frame in enumerate(call.frames):
-        if not (frame.loops and frame.loops.earlier and reach.is_users(frame.module)):
+        if not (made and frame.loops and reach.is_users(frame.module)):
             continue
         own, variables = frame.loops, frame.scope if frame.is_cell else frame.names
-        # Parking does no harm to what is needed only after a model's passes, as a test set is.
-        can_wait = frame.is_cell and call.passed.depth is not None
+        starts = [frame.scope[name] for name in own.needed & frame.scope.keys()]
+        starts += (value for inner in call.frames[depth + 1 :] for value in inner.names.values())
         held: dict[str, set[Key]] = {}
         for name in own.earlier & variables.keys():
             root = call.walk(variables[name])
-            keys = owned(root).keys() & made.keys()
-            is_idle = name not in own.later or (can_wait and not root.graphs)
-            if is_idle and sum(made[key] for key in keys) >= _NOTABLE:
+            # What is needed only after a model's passes, as a test set is, can wait in RAM.
+            if name in own.later and (root.graphs or call.passed.depth is None):
+                starts.append(variables[name])
+            elif size(keys := owned(root).keys() & made.keys()) >= _NOTABLE:
                 held[name] = keys
-        starts = [frame.scope[name] for name in own.needed & frame.scope.keys()]
-        starts += (value for inner in call.frames[depth + 1 :] for value in inner.names.values())
-        used = call.through_code(starts) if held else None
-        names = [name for name in held if used is not None and used.isdisjoint(held[name])]
-        names.sort(key=lambda name: (-sum(made[key] for key in held[name]), name))
-        if names:
-            yield Stage(frame, own, names, {k: made[k] for name in names for k in held[name]})
+        if not held or (used := call.through_code(starts)) is None:
+            continue
+        names = [name for name, keys in held.items() if used.isdisjoint(keys)]
+        names.sort(key=lambda name: (-size(held[name]), name))
+        unused = {n: keys - used for n, keys in held.items() if n in names or n not in own.later}
+        unused = {name: keys for name, keys in unused.items() if keys}
+        yield Stage(frame, own, unused, names, size(set().union(*map(held.__getitem__, names))))

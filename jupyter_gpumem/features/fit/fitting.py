@@ -87,7 +87,7 @@ class _Fitting:
     def _trial(self, *changes: Change) -> Trial:
         self._step.start()
         cap = room.cap_on(_replaying(self._context)[0], self._step.ordinal)
-        return self._step.trial(changes, self._room.released, cap)
+        return self._step.trial(changes, self._room.released, cap, self._room.taken)
 
     def _tell(self, line: str) -> None:
         self._lines.append(line)
@@ -107,6 +107,7 @@ class _Fitting:
         self._tell(words.verdict(step, trial, batch, needed, is_checked=check))
         options = list(self._options(trial, batch))
         notes = [self._room.first, *step.notes, *trial.assumed, words.others(trial, self._facts)]
+        notes.append(words.taken(self._room.taken))
         if batch and not check and (trial.margin > 0.1 or not trial.fits(batch, carefully=True)):
             notes.append(words.CHECK_IT)
         for note in filter(None, notes):
@@ -167,7 +168,7 @@ class _Fitting:
         variables = retained.variables(self._context.shell)
         if (needed := self._step.prerequisites(variables).get(change)) is None:
             return ""
-        self._tell(words.prerequisite(needed))
+        self._tell(f"    {needed.sentence}")
         return needed.line
 
 

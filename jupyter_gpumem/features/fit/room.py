@@ -20,6 +20,7 @@ _NOTABLE = 16 * MIB
 
 class Room(NamedTuple):
     released: set[int]  # addresses
+    taken: int  # what the lines before the step would make again, and is not on the GPU now
     first: str  # what the user has to run for that, if anything
 
 
@@ -46,6 +47,9 @@ def find(context: Context, step: Step, facts: Facts | None) -> Room:
         left = [each for each in left if each.bytes >= _NOTABLE]
         released: set[Any] = {address for each in dropped + left for _, address in each.blocks}
         size, names = sum(h.bytes for h in left), sorted({h.root.name for h in left})
+        earlier = facts["call"]["earlier_names"] if facts else []
+        there = sum(h.bytes for h in here if h.root.kind == "variable" and h.root.name in earlier)
+        taken = max(0, facts["call"]["earlier"] - there) if facts else 0
         is_kept = facts and facts["call"]["kept"] and any(h.bytes >= MIB for h in dropped)
     steps = [
         remedies.step(name, f"{name}, which each pass makes anew" if name == names[-1] else name)
@@ -55,4 +59,5 @@ def find(context: Context, step: Step, facts: Facts | None) -> Room:
         steps += facts["call"]["cleanup"]
     line = remedies.typed(remedies.from_steps(steps))
     what = f"{format_bytes(size)} in {remedies.listed(names)}" if names else "its model"
-    return Room(released, f"First run {line}: the failed run has left {what}." if steps else "")
+    first = f"First run {line}: the failed run has left {what}." if steps else ""
+    return Room(released, taken, first)

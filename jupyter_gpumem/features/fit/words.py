@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...core.messages import Facts
 from ...core.remedies import listed
 from ...core.sizes import MIB, format_bytes
-from ...frameworks.capabilities.replaying import Change, Prerequisite, Step, Trial
+from ...frameworks.capabilities.replaying import Change, Step, Trial
 
 NOTHING_FAILED = (
     "no step has run out of memory yet. Name a trainer, as in `%gpumem fit trainer`, "
@@ -40,8 +40,9 @@ def option(step: Step, change: Change, code: str, batch: int) -> str:
     return f"  {code:<{_WIDTH}} {batch}"
 
 
-def prerequisite(needed: Prerequisite) -> str:
-    return f"    Also run `{needed.line}`, or {needed.otherwise}."
+def taken(size: int) -> str:
+    said = f"This leaves room for {format_bytes(size)} that the lines before the step make again."
+    return said if size >= 32 * MIB else ""
 
 
 def remedy(step: Step, code: str, batch: int) -> str:

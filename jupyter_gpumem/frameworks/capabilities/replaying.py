@@ -22,8 +22,8 @@ class StackFrame(NamedTuple):
 class Prerequisite(NamedTuple):
     """A line without which a change would have no effect."""
 
-    line: str
-    otherwise: str  # what happens without it
+    line: str  # empty if the objects that it needs have no name
+    sentence: str  # which tells the user
 
 
 class Trial(ABC):
@@ -60,9 +60,9 @@ class Step(ABC):
 
     @abstractmethod
     def trial(
-        self, changes: Collection[Change], released: Collection[int], cap: int | None
+        self, changes: Collection[Change], released: Collection[int], cap: int | None, taken: int
     ) -> Trial:
-        """`released` has the addresses of what goes before the step runs."""
+        """Before the step runs, the `released` addresses go, and `taken` more bytes come."""
 
     @abstractmethod
     def changes(self, variables: Mapping[str, Any]) -> dict[Change, str]:

@@ -12,5 +12,11 @@ def choose(modules: Iterable[Any]) -> Any:
     return min(able, key=lambda each: not each.training, default=None)
 
 
+def name(owner: Any, suffix: str = "") -> str:
+    """Of the setting or the method. Later releases of transformers deprecate the first name."""
+    newer = f"activation_checkpointing{suffix}"
+    return newer if hasattr(owner, newer) else f"gradient_checkpointing{suffix}"
+
+
 def enable(model: Any) -> None:
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    getattr(model, name(model, "_enable"))({"use_reentrant": False})

@@ -17,8 +17,8 @@ def is_a(value: object, package: str, name: str) -> bool:
 
 
 def path_to(model: Any, variables: Mapping[str, Any]) -> str:
-    """The shortest. A model that no variable holds is called `model`."""
-    path = min(_paths(model, variables), key=lambda each: each.count("."), default="model")
+    """The shortest, or an empty one."""
+    path = min(_paths(model, variables), key=lambda each: each.count("."), default="")
     return re.sub(r"\.(\d+)", r"[\1]", path)
 
 

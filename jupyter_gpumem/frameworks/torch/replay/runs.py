@@ -217,6 +217,7 @@ class Replay(Trial):
         changes: Collection[Change],
         released: Collection[int],
         cap: int | None,
+        taken: int,
     ) -> None:
         settings = " ".join(os.environ.get(f"PYTORCH_{n}ALLOC_CONF", "") for n in ("CUDA_", ""))
         if found := _UNMODELLED.search(settings):
@@ -224,8 +225,8 @@ class Replay(Trial):
         free, _ = torch.cuda.mem_get_info(step.ordinal)
         self._segments = [s for s in torch.cuda.memory_snapshot() if s["device"] == step.ordinal]
         self._model = Sum if "expandable_segments:True" in settings else Allocator
-        self._on_gpu = free + sum(each["total_size"] for each in self._segments)
-        self.available = min(self._on_gpu, cap or self._on_gpu)
+        self._on_gpu = free + sum(each["total_size"] for each in self._segments) - taken
+        self.available = min(self._on_gpu, cap - taken if cap else self._on_gpu)
         self._step, self._changes, self._released = step, changes, released
         self.assumed, self.margin = [], 0.1
         # At a batch of 1, operations take short cuts.

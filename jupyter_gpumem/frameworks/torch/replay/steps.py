@@ -85,11 +85,11 @@ class TorchStep(Step):
 
     # What follows needs PyTorch's fake tensors, which take a while to import.
     def trial(
-        self, changes: Collection[Change], released: Collection[int], cap: int | None
+        self, changes: Collection[Change], released: Collection[int], cap: int | None, taken: int
     ) -> Trial:
         from .runs import Replay
 
-        return Replay(self, changes, released, cap)
+        return Replay(self, changes, released, cap, taken)
 
     def check(self, batch: int) -> bool:
         from .runs import check
@@ -104,10 +104,11 @@ class TorchStep(Step):
     def code(self, variables: Mapping[str, Any]) -> dict[Change, str]:
         """How each change is made in this kind of step."""
         model = self._checkpointable and self._checkpointable()
+        path = path_to(model, variables) or "model"
         return {
             "accumulation": "",
             "bf16": AUTOCAST,
-            "checkpointing": f"{path_to(model, variables)}.gradient_checkpointing_enable()",
+            "checkpointing": f"{path}.{checkpointing.name(model, '_enable')}()",
             "sequence": f"max_length={self.tokens // 2}",
             "optimizer": "fused=True",
         }

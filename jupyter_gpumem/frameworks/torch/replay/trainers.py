@@ -41,7 +41,10 @@ def largest_batch(batches: Iterable[Any], size: int) -> Any:
 
 
 class Trainer(TorchStep):
-    notes = ("Give these settings to a new Trainer. Changing trainer.args does not apply them.",)
+    notes = (
+        "Give these settings to a new Trainer, and any max_length to the tokenizer. "
+        "Changing trainer.args does not apply them.",
+    )
 
     def __init__(
         self, trainer: Any, inputs: Any, is_users: IsUsers, seconds: float, *, trains: bool = True
@@ -56,7 +59,8 @@ class Trainer(TorchStep):
         self._model = weakref.ref(trainer.model)
         is_wrapped = "_original_forward" in vars(trainer.model)
         self._is_mixed = is_wrapped or (trainer.accelerator.native_amp and not is_prepared)
-        self._has = {"bf16": self._is_mixed, "checkpointing": args.gradient_checkpointing}
+        self._checkpointing = checkpointing.name(args)
+        self._has = {"bf16": self._is_mixed, "checkpointing": getattr(args, self._checkpointing)}
         made = trainer.optimizer and unwrapped(trainer.optimizer)
         is_adam = type(made) is torch.optim.AdamW or "adamw_torch" in str(args.optim).lower()
         self._has["optimizer"] = not is_adam
@@ -84,7 +88,7 @@ class Trainer(TorchStep):
     def code(self, variables: Mapping[str, Any]) -> dict[Change, str]:
         return super().code(variables) | {
             "bf16": f"{self._precision or 'bf16'}=True",
-            "checkpointing": "gradient_checkpointing=True",
+            "checkpointing": f"{self._checkpointing}=True",
             "optimizer": 'optim="adafactor"',
         }
 
@@ -100,8 +104,10 @@ class Trainer(TorchStep):
         """accelerate keeps the precision of a model's first run, which may be still to come."""
         if (model := self._model()) is None:
             return {}
-        line = f"{path_to(model, variables)}._is_accelerate_prepared = False"
-        return {"bf16": Prerequisite(line, "a model that has run keeps its precision")}
+        path, reason = path_to(model, variables), "a model that has run keeps its precision"
+        line = path and f"{path}._is_accelerate_prepared = False"
+        advice = f"Also run `{line}`, or" if line else "Make the model anew for it, since"
+        return {"bf16": Prerequisite(line, f"{advice} {reason}.")}
 
     def accumulating(self, batch: int, steps: int) -> str:
         return f"gradient_accumulation_steps={steps * self._accumulates}"
@@ -117,7 +123,7 @@ class Trainer(TorchStep):
             only_loss = trainer.compute_metrics is None
             _outputs = trainer.prediction_step(model, run.batch(), only_loss)
             run.end_pass()
-        if args.gradient_checkpointing and not model.is_gradient_checkpointing:
+        if self._has["checkpointing"]:
             checkpointing.enable(model)
         if "optimizer" in run.changes:
             trainer.optimizer, args.optim = None, type(args.optim)("adafactor")
