@@ -134,9 +134,20 @@ def _reads_its_locals(code: types.CodeType) -> bool:
 
 
 def named_locals(frame: types.FrameType) -> dict[str, Any]:
-    """Those of a function that has ended in an error, unless it may have kept its `locals()`."""
-    is_safe = sys.version_info >= (3, 13) or not _reads_its_locals(frame.f_code)
-    return dict(frame.f_locals) if is_safe and frame.f_code.co_flags & 1 else {}
+    """Those of a function that has ended in an error. What its `locals()` gave stays as it is."""
+    if not frame.f_code.co_flags & 1:
+        return {}
+    if sys.version_info >= (3, 13) or not _reads_its_locals(frame.f_code):
+        return dict(frame.f_locals)
+    held = gc.get_referents(frame)
+    if not any(each is frame.f_code for each in held):  # it is still running
+        return {}
+    before = {id(each): dict(each) for each in held if type(each) is dict}
+    names = dict(refilled := frame.f_locals)
+    if id(refilled) in before:
+        refilled.clear()
+        refilled.update(before[id(refilled)])
+    return names
 
 
 def locals_of(search: Search, frame: types.FrameType) -> list[object]:

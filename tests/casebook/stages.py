@@ -1,6 +1,10 @@
 """Cells and functions in two parts, of which the first leaves its memory behind."""
 
-from tests.casebook.case import Case
+import functools
+
+from tests.casebook import case
+
+Case = functools.partial(case.Case, mib=2048)  # since what they park takes real RAM
 
 STUDENT = """
 model = mlp(8, 1024); opt = torch.optim.Adam(model.parameters())
@@ -8,41 +12,51 @@ for _ in range({passes}):
     x = torch.empty({rows}, 1024, device="cuda")
     model(x).sum().backward(); opt.step(); opt.zero_grad()
 """
-TRAIN = STUDENT.format(passes=2, rows=40_000)
+TRAIN = STUDENT.format(passes=2, rows=8_000)
 TEACHER = """
-teacher = mlp(25, 8192)
-with torch.no_grad(): soft = teacher(torch.empty(8, 8192, device="cuda")).cpu()"""
+teacher = mlp(19, 4096)
+with torch.no_grad(): soft = teacher(torch.empty(8, 4096, device="cuda")).cpu()"""
 FIRST = """
-first = mlp(6, 8192); adam = torch.optim.Adam(first.parameters(), foreach=False)
-loss = first(torch.empty(8, 8192, device="cuda")).sum(); loss.backward(); adam.step()"""
+first = mlp(5, 4096); adam = torch.optim.Adam(first.parameters(), foreach=False)
+loss = first(torch.empty(8, 4096, device="cuda")).sum(); loss.backward(); adam.step()"""
 FINDER = """
 from accelerate.utils import find_executable_batch_size
-kept = gpu(6000)
+kept = gpu(1100)
 @find_executable_batch_size(starting_batch_size=2)
-def run(batch): gpu(3000 * batch)
+def run(batch): gpu(600 * batch)
 run()
 """
 MAIN = """
 def main():
-    features = gpu(6500)
+    features = gpu(1250)
     model = mlp(8, 1024)
-    for _ in range(2): model(torch.empty(40_000, 1024, device="cuda")).sum().backward()
+    for _ in range(2): model(torch.empty(8_000, 1024, device="cuda")).sum().backward()
 main()
 """
 CLOSURE = """
 def main():
-    features = gpu(6500){}; size = lambda: len(features)
+    features = gpu(1250){}; size = lambda: len(features)
     model = mlp(8, 1024)
-    for _ in range(2): model(torch.empty(40_000, 1024, device="cuda")).sum().backward()
+    for _ in range(2): model(torch.empty(8_000, 1024, device="cuda")).sum().backward()
     return size()
+main()
+"""
+TIDY = """
+def main():
+    first = mlp(10, 4096)
+    first_loss = first(torch.empty(8, 4096, device="cuda")).sum(); first_loss.backward()
+    model = mlp(8, 1024)
+    for _ in range(2):
+        loss = model(torch.empty(8_000, 1024, device="cuda")).sum(); loss.backward()
+    del first, model
 main()
 """
 RETURNED = """
 def main():
-    first = mlp(6, 8192); adam = torch.optim.Adam(first.parameters(), foreach=False)
-    first(torch.empty(8, 8192, device="cuda")).sum().backward(); adam.step(){}
+    first = mlp(5, 4096); adam = torch.optim.Adam(first.parameters(), foreach=False)
+    first(torch.empty(8, 4096, device="cuda")).sum().backward(); adam.step(){}
     model = mlp(8, 1024)
-    for _ in range(2): model(torch.empty(50_000, 1024, device="cuda")).sum().backward()
+    for _ in range(2): model(torch.empty(8_000, 1024, device="cuda")).sum().backward()
     return first, model
 main();
 """
@@ -53,14 +67,14 @@ CASES = [
         cells=TEACHER + TRAIN,
         cause="earlier-lines",
         says=("Put `%gpumem park teacher` before that line (for _ in range(2):).",),
-        keeps="len(teacher) == 50",
+        keeps="len(teacher) == 38",
     ),
     Case(
         name="a-first-model-that-is-compared-at-the-end",
-        cells=f"{FIRST}{STUDENT.format(passes=2, rows=50_000)}layers = len(first), len(model)",
+        cells=f"{FIRST}{STUDENT.format(passes=2, rows=8_000)}layers = len(first), len(model)",
         cause="earlier-lines",
         says=("held by adam, first, from",),
-        keeps="len(adam.state) == 12",
+        keeps="len(adam.state) == 10",
     ),
     Case(
         name="the-batch-finder-beside-an-array-of-its-own-cell",
@@ -70,7 +84,7 @@ CASES = [
     ),
     Case(
         name="the-first-links-of-a-chain",
-        cells="a = torch.empty(600 << 20, device='cuda')\nb = a * 2\nc = b + 1\nd = c * c",
+        cells="a = torch.empty(110 << 20, device='cuda')\nb = a * 2\nc = b + 1\nd = c * c",
         cause="earlier-lines",
         says=("a, b, from earlier in this cell, which line 4 does not use",),
     ),
@@ -78,22 +92,44 @@ CASES = [
         name="an-array-from-earlier-in-a-function",
         cells=MAIN,
         cause="earlier-lines",
-        says=("features, from earlier in main()", "Put `del features` before"),
+        says=("features, from earlier in main()", "Put `features = None` before"),
     ),
     Case(
         name="a-first-model-that-its-function-returns",
         cells=RETURNED.format(""),
         cause="earlier-lines",
-        says=("Put `del adam` before", "move first to RAM"),
-        retry=RETURNED.format("; del adam; first.cpu()"),
+        says=("Put `adam = None` before", "move first to RAM"),
+        retry=RETURNED.format("; adam = None; first.cpu()"),
     ),
     Case(
         name="an-array-that-a-closure-reads-is-not-deleted",
         cells=CLOSURE.format(""),
         cause="earlier-lines",
         says=("move features, size to RAM",),
-        never=("del ",),
+        never=("= None",),
         retry=CLOSURE.format(".cpu()"),
+    ),
+    Case(
+        name="a-loss-that-keeps-the-first-model-of-a-function-that-tidies-up",
+        cells=TIDY,
+        cause="earlier-lines",
+        says=("Put `first = first_loss = None` before",),
+    ),
+    Case(
+        name="a-first-model-that-a-reused-name-keeps",
+        cells=TIDY.replace("first_loss", "loss"),
+        cause="earlier-lines",
+        says=("move first to RAM",),
+        never=("= None",),
+        retry=TIDY.replace("first_loss", "loss").replace("    model =", "    first.cpu(); model ="),
+    ),
+    Case(
+        name="a-function-that-reads-its-locals",
+        cells=RETURNED.format("").replace("():", "(rate=1):\n    config = dict(locals())", 1),
+        cause="earlier-lines",
+        mentions=("rescued_first",),
+        intact="len(rescued_first) + len(rescued_model) == 26",
+        retry=RETURNED.format("; adam = None; first.cpu()"),
     ),
     Case(
         name="a-teacher-under-the-time-magic",
@@ -103,35 +139,34 @@ CASES = [
     ),
     Case(
         name="the-layers-of-a-second-model-are-no-results",
-        cells="def stack(n): return [nn.Linear(8192, 8192, device='cuda') for _ in range(n)]\n"
-        "# %%\none = stack(20)\ntwo = stack(14)",
+        cells="def stack(n): return [nn.Linear(4096, 4096, device='cuda') for _ in range(n)]\n"
+        "# %%\none = stack(15)\ntwo = stack(11)",
         cause="earlier-lines",
         says=("%gpumem park one",),
     ),
     Case(
         name="a-table-before-the-weights-in-jax",
         framework="jax",
-        mib=4096,
-        cells="table = gpu(1800)\nweights = gpu(1400)",
+        cells="table = gpu(800)\nweights = gpu(700)",
         cause="earlier-lines",
         says=("table = jax.device_get(table)",),
     ),
     Case(
         name="an-earlier-array-that-would-not-make-the-room",
-        cells=f"extra = gpu(1500){STUDENT.format(passes=2, rows=400_000)}",
+        cells=f"extra = gpu(300){STUDENT.format(passes=2, rows=80_000)}",
         cause="too-large",
-        retry=f"extra = gpu(1500){STUDENT.format(passes=2, rows=40_000)}",
+        retry=f"extra = gpu(300){STUDENT.format(passes=2, rows=8_000)}",
     ),
     Case(
         name="the-first-of-two-views-that-one-loss-needs",
-        cells="net = mlp(12, 1024)\n# %%\none = net(torch.empty(130_000, 1024, device='cuda'))\n"
-        "two = net(torch.empty(40_000, 1024, device='cuda'))\n(one.sum() + two.sum()).backward()",
+        cells="net = mlp(12, 1024)\n# %%\none = net(torch.empty(25_000, 1024, device='cuda'))\n"
+        "two = net(torch.empty(8_000, 1024, device='cuda'))\n(one.sum() + two.sum()).backward()",
         cause="too-large",
-        retry="net(torch.empty(40_000, 1024, device='cuda')).sum().backward()",
+        retry="net(torch.empty(8_000, 1024, device='cuda')).sum().backward()",
     ),
     Case(
         name="a-local-with-the-name-of-a-variable",
-        cells="old = gpu(5000)\n# %%\ndef work():\n    old = gpu(4000)\nwork()",
+        cells="old = gpu(1000)\n# %%\ndef work():\n    old = gpu(800)\nwork()",
         cause="variables",
         says=("`%gpumem park old`",),
     ),

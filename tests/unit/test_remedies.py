@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import jupyter_gpumem as gm
+from jupyter_gpumem.memory import elsewhere
 from jupyter_gpumem.memory.hooks import Stores
 from jupyter_gpumem.notebook import local
 from tests.support import MIB
@@ -129,6 +130,21 @@ def test_looking_leaves_a_functions_locals_whole(notebook):
         (2, ["lr", "look"]),
         (1, ["lr", "look"]),
     ]
+
+
+def test_the_locals_of_a_failed_function_are_read_and_its_own_dictionary_stays():
+    def work(lr):
+        seen.append(locals())
+        seen[0]["lr"] = 2
+        model = "trained"
+        raise ValueError(model)
+
+    seen = []
+    with pytest.raises(ValueError, match="trained") as caught:
+        work(1)
+    names = elsewhere.named_locals(caught.tb.tb_next.tb_frame)
+    assert (names["lr"], names["model"]) == (1, "trained")
+    assert (seen[0]["lr"], "model" in seen[0]) == (2, False)
 
 
 @pytest.mark.faults("finding the memory of a Toy array")

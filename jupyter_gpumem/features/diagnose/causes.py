@@ -216,7 +216,10 @@ def _too_large(shortfall: Shortfall, released: int) -> tuple[str, str]:
         or is_built
         or (call["trains"] and not call["shape"] and call["missing"] > call["step"])
     ):
-        advice = "No batch is small enough: use a smaller model, lower precision or LoRA."
+        advice = (
+            "No batch is small enough: move any model that this step does not use to RAM, "
+            "or use a smaller model, lower precision or LoRA."
+        )
         return f"the model does not fit: it needs {model}", advice
     beside = f", beside {model}" if model else ""
     kind = "activations" if call["has_graph"] else "inputs and intermediate results"

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..park.reach import path_of, used_by
+from ..park.reach import DYNAMIC, path_of, used_by
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -55,6 +55,7 @@ def around(code: types.CodeType, line: int, timed: str) -> Loops:
     inner = (
         n for n in ast.walk(scope) if isinstance(n, (*_FUNCTIONS, ast.Lambda)) and n is not scope
     )
+    after = {node.id for node in read if node.lineno > end}
     in_closures = {name for each in inner for name in _names(each, ast.Load) - _own(each)}
     return Loops(
         added_to=set(filter(None, map(_added_to, nodes))),
@@ -68,7 +69,7 @@ def around(code: types.CodeType, line: int, timed: str) -> Loops:
         first_line="".join(lines[start - 1 : start]),
         needed={node.id for node in read if start <= node.lineno <= end} - inside,
         earlier={node.id for node in bound if node.lineno < start} - inside,
-        later={node.id for node in read if node.lineno > end} | in_closures,
+        later=in_closures | ({node.id for node in bound} if after & DYNAMIC else after),
     )
 
 

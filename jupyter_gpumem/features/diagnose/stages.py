@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from .call import FailedCall, Frame, finding, owned
 from .loops import Loops
 
 _NOTABLE = 16 * MIB
+_QUOTED = 32  # characters of a line
 
 
 class Stage(NamedTuple):
@@ -23,6 +23,7 @@ class Stage(NamedTuple):
     unused: dict[str, set[Key]]  # by variable
     names: list[str]  # those that share nothing with the failed lines, the largest first
     bytes: int  # that those hold
+    reached: dict[str, set[Key]]  # by each of a function's locals, also through a graph
 
     def finding(self, left: Mapping[str, list[Step]]) -> Finding:
         """A rerun makes these values again, so what releases them goes into the code."""
@@ -32,7 +33,8 @@ class Stage(NamedTuple):
             f"from earlier in {where}, which line {self.loops.start} does not use"
         )
         # IPython does not count a cell's leading blank lines, and an editor does.
-        line = f"that line ({textwrap.shorten(self.loops.first_line, 32, placeholder=' …')})"
+        text = self.loops.first_line.strip()
+        line = f"that line ({text if len(text) <= _QUOTED else text[:_QUOTED] + '…'})"
         lines, moved = self._edit(left)
         code = " and ".join(f"`{each}`" for each in lines)
         advice = f"Put {code} before {line}." if lines else ""
@@ -44,11 +46,20 @@ class Stage(NamedTuple):
     def _edit(self, left: Mapping[str, list[Step]]) -> tuple[list[str], list[str]]:
         """The lines that lose nothing, and the variables that have no such line."""
         if not self.frame.is_cell:
-            dead = [name for name in self.names if name not in self.loops.later]
-            return [f"del {', '.join(dead)}"] * bool(dead), [n for n in self.names if n not in dead]
+            return self._edit_of_a_function()
         steps = [each for name in self.names for each in left.get(name, ())]
         remedy = remedies.from_steps(steps)
         return (remedy["lines"], []) if steps and not remedy["loses"] else ([], self.names)
+
+    def _edit_of_a_function(self) -> tuple[list[str], list[str]]:
+        """Not `del`, which fails if a name is unbound, and breaks a later `del`."""
+        dead = self.loops.earlier - self.loops.later - self.loops.needed
+        keys = set().union(*(self.unused[name] for name in self.names))
+        holders = {name: each & keys for name, each in self.reached.items() if each & keys}
+        kept = set().union(*(holders[name] for name in holders.keys() - dead))
+        dropped = sorted(name for name in holders.keys() & dead if holders[name] - kept)
+        moved = [name for name in self.names if name not in dropped]
+        return [" = ".join([*dropped, "None"])] * bool(dropped), moved
 
 
 def find(call: FailedCall, made: dict[Key, int]) -> Iterator[Stage]:
@@ -77,4 +88,6 @@ def find(call: FailedCall, made: dict[Key, int]) -> Iterator[Stage]:
         names.sort(key=lambda name: (-size(held[name]), name))
         unused = {n: keys - used for n, keys in held.items() if n in names or n not in own.later}
         unused = {name: keys for name, keys in unused.items() if keys}
-        yield Stage(frame, own, unused, names, size(set().union(*map(held.__getitem__, names))))
+        reached = {name: set(call.walk(value).blocks) for name, value in frame.names.items()}
+        total = size(set().union(*(held[name] for name in names)))
+        yield Stage(frame, own, unused, names, total, reached)

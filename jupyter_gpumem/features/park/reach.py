@@ -21,7 +21,7 @@ from ...runtime.context import Context
 
 _SECONDS = 0.5
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_DYNAMIC = {"globals", "locals", "vars", "eval", "exec"}
+DYNAMIC = {"globals", "locals", "vars", "eval", "exec"}
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.\w+)*")
 _EXPANDED = re.compile(r"\{[^{}]*\}|\$[\w.]+")
 # These run in another process, or are ours. Only what IPython expands in their line is evaluated.
@@ -140,7 +140,7 @@ def starts_of(shell: Any, text: str) -> list[object]:
     """The objects that a cell reads."""
     used = _used_first(shell.input_transformer_manager.transform_cell(text))
     variables = dict(shell.user_ns)
-    if used & (_DYNAMIC - variables.keys()):
+    if used & (DYNAMIC - variables.keys()):
         return list(retained.variables(shell).values())
     return [value for path in used for value in _nearest(path, variables)]
 
