@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import time
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..core import collector, faults, introspect
@@ -84,7 +86,10 @@ class Search:
 
     def add_history(self) -> None:
         for failure in retained.failures(self.shell):
-            self.begin(Root("traceback", "", failure, label=failure.label), [failure])
+            # Its models come first, since a data set among the locals can use up the time.
+            held = gc.get_referents(*(frame for frame, _ in traceback.walk_tb(failure.traceback)))
+            first = [each for each in held if self.walker.kind(type(each)) is MODEL]
+            self.begin(Root("traceback", "", failure, label=failure.label), [*first, failure])
         for label, value in retained.outputs(self.shell):
             self.begin(Root("output", "", value, label=label), [value])
 

@@ -132,6 +132,28 @@ CASES = [
         retry=RETURNED.format("; adam = None; first.cpu()"),
     ),
     Case(
+        name="a-model-is-rescued-though-its-function-has-more-rows-than-can-be-searched",
+        cells="def main(rows):\n    texts = [{'words': [n]} for n in range(1_000_000)]\n"
+        "    model = nn.Sequential(*[nn.Sequential(mlp(1, 1024)) for _ in range(100)])\n"
+        "    model(torch.empty(rows, 1024, device='cuda')).sum().backward()\nmain(8_000)",
+        cause="too-large",
+        named=False,  # `why` may have no time for all of it either
+        intact="len(rescued_model) == 100",
+        retry="main(500)",
+    ),
+    Case(
+        name="an-optimizer-is-rescued-beside-a-huge-dictionary",
+        cells="def main(rows):\n    texts = {n: [n] for n in range(2_000_000)}\n"
+        "    model = mlp(40, 1024); opt = torch.optim.Adam(model.parameters())\n"
+        "    for n in (8, rows):\n"
+        "        model(torch.empty(n, 1024, device='cuda')).sum().backward(); opt.step()\n"
+        "main(20_000)",
+        cause="too-large",
+        named=False,
+        intact="len(rescued_model) == len(rescued_opt.state) == 80",
+        retry="main(500)",
+    ),
+    Case(
         name="a-teacher-under-the-time-magic",
         cells=f"%%time{TEACHER}{TRAIN}",
         cause="earlier-lines",

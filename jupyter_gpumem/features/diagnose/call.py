@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -89,6 +90,9 @@ class FailedCall:
         root, stop = Root("variable", "", None), None if into_models else Root("variable", "", None)
         self._search.finish(self._search.walker.walk(root, [value], on_model=lambda _: stop))
         return root
+
+    def allow(self, seconds: float) -> None:
+        self._search.deadline = max(self._search.deadline, time.thread_time() + seconds)
 
     def through_code(self, starts: list[object]) -> set[Key] | None:
         """What they reach, also through the user's functions. None if time has run out."""

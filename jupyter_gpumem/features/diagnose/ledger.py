@@ -21,6 +21,7 @@ from .call import FailedCall, Pile, finding, shape_of, whole
 
 _MODEL: tuple[Role, ...] = ("weights", "gradients", "optimizer")
 _NOTABLE = 16 * MIB
+_RESCUE_SECONDS = 0.08
 _MOST_ENTRIES, _MOST_DELETIONS, _MOST_ITEMS = 200, 10, 10_000
 _CODES: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
 EACH_PASS = "In a loop, do that at the start of each pass."
@@ -57,8 +58,12 @@ class Ledger:
         """`ram` is how much can be parked."""
         self._holdings, self._call, self._ram = holdings, call, ram
         self.here = [holding for holding in holdings.all if holding.ordinal == ordinal]
+        search = holdings.search
+        own = [r for r in search.roots if r.kind == "traceback" and r.value.error is error]
+        # If there was no time for all that its frames hold, memory with no holder is theirs.
+        is_cut_short = any(root.label in search.skipped for root in own)
         self.own = [
-            h for h in self.here if h.root.kind == "traceback" and h.root.value.error is error
+            h for h in self.here if h.root in own or (is_cut_short and h.root.tag == "unsearched")
         ]
         self.entries: list[Entry] = []
         self.places: dict[str, tuple[int, str]] = {}  # of what only the traceback holds
@@ -285,6 +290,7 @@ class Ledger:
     def _keepsakes(self, pile: Pile | None) -> dict[str, object]:
         """Weights, optimizer state and piled-up results that only the traceback holds."""
         call, search = self._call, self._holdings.search
+        call.allow(_RESCUE_SECONDS)  # whatever else has used the time up, since these would be lost
         alone = {key: block for holding in self.own for key, block in holding.blocks.items()}
         wanted = {
             k
