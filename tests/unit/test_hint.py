@@ -171,3 +171,25 @@ def test_garbage_that_is_collected_while_the_traceback_is_shown_is_the_cause(not
     finally:
         gc.enable()
     assert "gc.collect()" in gm.why().causes[0].message
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ("pass", "return old"),
+        ("pass", "old += 1"),
+        ("pass", "return locals()"),
+        ("nonlocal old", "pass"),
+        ("size = lambda: old", "size()"),
+    ],
+)
+def test_a_local_is_dropped_only_if_nothing_reads_it_again(notebook, first, later):
+    def advice(first, later):
+        body = "\n        ".join([first, "old = take(5000)", "take(4000)", later])
+        notebook.run(f"def main():\n    old = 0\n    def work():\n        {body}\n    work()")
+        commands = hint(notebook, "main()")[1]
+        notebook.run("%gpumem free")
+        return commands
+
+    assert "old = None" in advice("pass", "pass")
+    assert not [each for each in advice(first, later) if "= None" in each]

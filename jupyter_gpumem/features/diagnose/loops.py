@@ -50,13 +50,17 @@ def around(code: types.CodeType, line: int, timed: str) -> Loops:
     scope = [tree, *(each for each in enclosing if isinstance(each, _FUNCTIONS))][-1]
     bound = list(_bound(getattr(scope, "body", [])))
     inside = {node.id for node in bound if start <= node.lineno <= end}
-    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    read = [node for node in names if isinstance(node.ctx, ast.Load)]
+    changed = [node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign)]
+    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    read = [node for node in names if isinstance(node.ctx, ast.Load) or node in changed]
     inner = (
         n for n in ast.walk(scope) if isinstance(n, (*_FUNCTIONS, ast.Lambda)) and n is not scope
     )
     after = {node.id for node in read if node.lineno > end}
     in_closures = {name for each in inner for name in _names(each, ast.Load) - _own(each)}
+    in_closures |= {
+        name for n in ast.walk(scope) if isinstance(n, ast.Nonlocal) for name in n.names
+    }
     return Loops(
         added_to=set(filter(None, map(_added_to, nodes))),
         assigned={node.id for node in stores},
