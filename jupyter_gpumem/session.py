@@ -47,6 +47,7 @@ class Session:
         self._shared = Shared(frameworks.create())
         self._agent: Agent | None = None
         self.cells = Cells()
+        self.is_attached = False  # by a server's extension
         self._changes = 0
         self._report: Path | None = None  # beside the socket, if a server reads it
         self._failures = self._shared.get(failure.Failures)
@@ -240,6 +241,7 @@ def attach(
     `python` and `source` are the server's interpreter and the folder with its package.
     """
     session, address = current(folder)
+    session.is_attached = True
     if defaults["growth"] is not None:
         session.run("growth", list, {"on": defaults["growth"]})
     own = session.status()["limit"]  # a start-up file's own limit goes before the default

@@ -27,6 +27,10 @@ def status() -> Status:
     return session().status()
 
 
+def is_attached() -> bool:
+    return session().is_attached
+
+
 def frameworks() -> list[Framework]:
     return session().frameworks
 

@@ -43,7 +43,8 @@ class Finding(NamedTuple):
 
 
 def magic(local: Local, *, allocate: bool) -> None:
-    terminal(local.monitor(), allocate=allocate)
+    findings = diagnose(local.monitor(), allocate=allocate, is_attached=local.is_attached())
+    print(report(findings), flush=True)
 
 
 def terminal(monitor: Monitor, *, allocate: bool) -> int:
@@ -52,7 +53,9 @@ def terminal(monitor: Monitor, *, allocate: bool) -> int:
     return FAILED if any(finding.level == PROBLEM for finding in findings) else DONE
 
 
-def diagnose(monitor: Monitor, *, allocate: bool = False) -> list[Finding]:
+def diagnose(
+    monitor: Monitor, *, allocate: bool = False, is_attached: bool = False
+) -> list[Finding]:
     snapshot = monitor.snapshot(thorough=True)
     reading, _ = monitor.reading()
     installed = {
@@ -65,7 +68,7 @@ def diagnose(monitor: Monitor, *, allocate: bool = False) -> list[Finding]:
         _visible_devices(snapshot),
         *_container(),
         *_frameworks(reading, installed, allocate=allocate),
-        *_jupyter(snapshot),
+        *_jupyter(snapshot, is_attached=is_attached),
         *_faults(snapshot),
     ]
 
@@ -215,9 +218,10 @@ def _faults(snapshot: Survey) -> Iterator[Finding]:
                 yield Finding(NOTE, "internal error", f"in {holder.name}, {text}")
 
 
-def _jupyter(snapshot: Survey) -> Iterator[Finding]:
-    # Only our extension tells a kernel its id. The server may have an environment of its own.
-    if any(each.current and each.kernel_id for each in snapshot.holders):
+def _jupyter(snapshot: Survey, *, is_attached: bool) -> Iterator[Finding]:
+    # The server may have an environment of its own. Its extension attaches to a kernel before the
+    # first cell, unless it is told not to, and publishes the kernel's id a moment later.
+    if is_attached or any(each.current and each.kernel_id for each in snapshot.holders):
         yield Finding(OK, "server extension", "running in this kernel's server")
         return
     install = "install jupyter_gpumem in the server's environment, and restart the server"
