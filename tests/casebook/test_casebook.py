@@ -16,8 +16,18 @@ from tests.casebook import (
 from tests.casebook.judge import judge
 
 pytestmark = pytest.mark.frameworks
-BOOKS = torch_memory, trainers, neighbours, pools, kinds, reports, more_reports, validation_reports
-CASES = [case for book in (*BOOKS, stages) for case in book.CASES]
+BOOKS = (
+    torch_memory,
+    trainers,
+    neighbours,
+    pools,
+    kinds,
+    reports,
+    more_reports,
+    validation_reports,
+    stages,
+)
+CASES = [case for book in BOOKS for case in book.CASES]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

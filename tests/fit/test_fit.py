@@ -221,7 +221,9 @@ def test_checkpointing_names_the_part_that_has_it_and_needs_training_mode(kernel
     assert checkpointing() == []
     kernel.run("net.train(); gm.free();")
     (option,) = checkpointing()
-    assert re.match(r"net\.parts\[0]\.\w+_checkpointing_enable\(\)", option["remedy"])
+    is_renamed = kernel.value("hasattr(net.parts[0], 'activation_checkpointing_enable')")
+    word = "activation" if is_renamed else "gradient"
+    assert option["remedy"].startswith(f"net.parts[0].{word}_checkpointing_enable()")
     kernel.run(f"{option['remedy']}\nmake().fit(net, batches({option['batch']}, ids))")
 
 

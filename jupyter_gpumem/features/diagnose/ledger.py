@@ -20,7 +20,6 @@ from . import stages
 from .call import FailedCall, Pile, finding, shape_of, whole
 
 _MODEL: tuple[Role, ...] = ("weights", "gradients", "optimizer")
-_NOTABLE = 16 * MIB
 _RESCUE_SECONDS = 0.08
 _MOST_ENTRIES, _MOST_DELETIONS, _MOST_ITEMS = 200, 10, 10_000
 _CODES: dict[str, CauseCode] = {"library": "library", "traceback": "earlier-error"}
@@ -146,7 +145,9 @@ class Ledger:
 
     def _cleanup(self, holding: Holding) -> list[Step]:
         """A loss is advised only for what is most of the memory, which no rerun would survive."""
-        cost, steps = self._release(holding, is_left=True) if holding.bytes >= _NOTABLE else (0, [])
+        cost, steps = (
+            self._release(holding, is_left=True) if holding.bytes >= stages.NOTABLE else (0, [])
+        )
         same = sum(each.bytes for each in self.here if each.root.name == holding.root.name)
         return (
             steps

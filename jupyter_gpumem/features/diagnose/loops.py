@@ -53,14 +53,7 @@ def around(code: types.CodeType, line: int, timed: str) -> Loops:
     changed = [node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign)]
     names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
     read = [node for node in names if isinstance(node.ctx, ast.Load) or node in changed]
-    inner = (
-        n for n in ast.walk(scope) if isinstance(n, (*_FUNCTIONS, ast.Lambda)) and n is not scope
-    )
     after = {node.id for node in read if node.lineno > end}
-    in_closures = {name for each in inner for name in _names(each, ast.Load) - _own(each)}
-    in_closures |= {
-        name for n in ast.walk(scope) if isinstance(n, ast.Nonlocal) for name in n.names
-    }
     return Loops(
         added_to=set(filter(None, map(_added_to, nodes))),
         assigned={node.id for node in stores},
@@ -73,13 +66,20 @@ def around(code: types.CodeType, line: int, timed: str) -> Loops:
         first_line="".join(lines[start - 1 : start]),
         needed={node.id for node in read if start <= node.lineno <= end} - inside,
         earlier={node.id for node in bound if node.lineno < start} - inside,
-        later=in_closures | ({node.id for node in bound} if after & DYNAMIC else after),
+        later=_in_closures(scope) | ({node.id for node in bound} if after & DYNAMIC else after),
     )
 
 
-def _own(function: ast.AST) -> set[str]:
-    parameters = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
-    return parameters | _names(function, ast.Store)
+def _in_closures(scope: ast.AST) -> set[str]:
+    """The names that its inner functions read from it, and those that are declared nonlocal."""
+    found = set[str]()
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Nonlocal):
+            found.update(node.names)
+        elif isinstance(node, (*_FUNCTIONS, ast.Lambda)) and node is not scope:
+            parameters = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
+            found |= _names(node, ast.Load) - parameters - _names(node, ast.Store)
+    return found
 
 
 def _bound(statements: Iterable[ast.AST]) -> Iterator[ast.Name]:

@@ -13,7 +13,7 @@ from ..park import reach
 from .call import FailedCall, Frame, finding, owned
 from .loops import Loops
 
-_NOTABLE = 16 * MIB
+NOTABLE = 16 * MIB
 _QUOTED = 32  # characters of a line
 
 
@@ -75,12 +75,12 @@ def find(call: FailedCall, made: dict[Key, int]) -> Iterator[Stage]:
         starts = [frame.scope[name] for name in own.needed & frame.scope.keys()]
         starts += (value for inner in call.frames[depth + 1 :] for value in inner.names.values())
         held: dict[str, set[Key]] = {}
-        for name in own.earlier & variables.keys():
-            root = call.walk(variables[name])
+        roots = {name: call.walk(variables[name]) for name in own.earlier & variables.keys()}
+        for name, root in roots.items():
             # What is needed only after a model's passes, as a test set is, can wait in RAM.
             if name in own.later and (root.graphs or call.passed.depth is None):
                 starts.append(variables[name])
-            elif size(keys := owned(root).keys() & made.keys()) >= _NOTABLE:
+            elif size(keys := owned(root).keys() & made.keys()) >= NOTABLE:
                 held[name] = keys
         if not held or (used := call.through_code(starts)) is None:
             continue
@@ -88,6 +88,7 @@ def find(call: FailedCall, made: dict[Key, int]) -> Iterator[Stage]:
         names.sort(key=lambda name: (-size(held[name]), name))
         unused = {n: keys - used for n, keys in held.items() if n in names or n not in own.later}
         unused = {name: keys for name, keys in unused.items() if keys}
-        reached = {name: set(call.walk(value).blocks) for name, value in frame.names.items()}
+        roots |= {name: call.walk(v) for name, v in frame.names.items() if name not in roots}
+        reached = {name: set(roots[name].blocks) for name in frame.names}
         total = size(set().union(*(held[name] for name in names)))
         yield Stage(frame, own, unused, names, total, reached)
